@@ -1,0 +1,1 @@
+"""The modules: parameters and options, no arithmetic."""

@@ -1,0 +1,1 @@
+"""Low precision: formats, recipes, casts, scaled matmuls and the quantized ops."""

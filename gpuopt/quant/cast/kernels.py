@@ -1,0 +1,183 @@
+"""The cast kernels. All are bound by memory, so each reads a tile once and does everything that needs it."""
+
+import triton
+import triton.language as tl
+
+from gpuopt.quant.cast.rounding import decode, encode, magnitude, scale_bits, scale_byte, scale_inverse, scale_value
+from gpuopt.runtime.tiles import inside, offsets, span
+
+
+@triton.jit
+def _raise_scales(
+    scale: tl.tensor, largest: tl.tensor, lines: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
+) -> None:
+    bits = scale_bits(scale_byte(largest, ENCODING))
+    tl.atomic_max(scale.to(tl.pointer_type(tl.int32)) + lines, bits, lines < count, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["height", "steps"])
+def line_scales_kernel(
+    x: tl.tensor,
+    row_scale: tl.tensor,
+    column_scale: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Read `steps` tiles of x side by side; raise the zeroed scale of each row and column to what they need.
+
+    A scale never falls as the magnitude grows, and a maximum ignores order, so the atomics are repeatable.
+    Each thread keeps its own row maxima until the last tile, which spares most of the traffic between threads.
+    Programs go last to first: the end of x is what its producer left in the cache, and the start is what the
+    cast that follows reads first.
+    """
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    tiles = tl.cdiv(width, WIDTH)
+    across = tl.cdiv(tiles, steps)
+    rows, first = span(index // across, HEIGHT), index % across * steps
+    row_largest = tl.zeros((HEIGHT, WIDTH // 8), tl.int32)
+    for step in range(tl.minimum(steps, tiles - first)):
+        columns = span(first + step, WIDTH)
+        places = offsets(rows, columns, row_stride, column_stride)
+        sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
+        if ROWS is not None:
+            row_largest = tl.maximum(row_largest, tl.max(tl.reshape(sizes, (HEIGHT, WIDTH // 8, 8)), 2))
+        if COLUMNS is not None:
+            _raise_scales(column_scale, tl.max(sizes, 0), columns, width, COLUMNS)
+    if ROWS is not None:
+        _raise_scales(row_scale, tl.max(row_largest, 1), rows, height, ROWS)
+
+
+@triton.jit
+def store_copy(
+    tile: tl.tensor,
+    data: tl.tensor,
+    scale: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    ENCODING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """Quantize and store float32 tile (i, j) of `count` lines of `length`: the source's columns, if TRANSPOSED."""
+    LINES: tl.constexpr = tile.shape[0]
+    STEPS: tl.constexpr = tile.shape[1]
+    BLOCK: tl.constexpr = ENCODING.format.block
+    lines, steps = span(i, LINES), span(j, STEPS)
+    blocks = tl.cdiv(length, BLOCK)
+
+    if ENCODING.folded:
+        byte = (tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23)[:, None]
+    else:
+        tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
+        byte = scale_byte(tl.max(magnitude(tile), 2), ENCODING)
+        if not ENCODING.decoded:
+            which = span(j, STEPS // BLOCK)
+            places = offsets(lines, which, 1, count) if TRANSPOSED else offsets(lines, which, blocks, 1)
+            tl.store(scale + places, byte.to(tl.uint8), inside(lines, which, count, blocks))
+        byte = byte[:, :, None]
+
+    result = encode(tile * scale_inverse(byte), ENCODING, NATIVE)
+    if ENCODING.decoded:
+        result = (decode(result, ENCODING, NATIVE) * scale_value(byte)).to(tl.bfloat16)
+    stored = blocks * BLOCK if ENCODING.for_matmul else length
+    if TRANSPOSED and not ENCODING.for_matmul:
+        targets = offsets(lines, steps, 1, count)
+    else:
+        targets = offsets(lines, steps, stored, 1)
+    tl.store(data + targets, tl.reshape(result, (LINES, STEPS)), inside(lines, steps, count, stored))
+
+
+@triton.jit(do_not_specialize=["height"])
+def cast_kernel(
+    x: tl.tensor,
+    row_data: tl.tensor,
+    row_scale: tl.tensor,
+    column_data: tl.tensor,
+    column_scale: tl.tensor,
+    partial_sums: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """Read a tile of x; write its part of the row copy, the column copy and the column sums, each if asked.
+
+    Block scales are found and written here; folded ones are read. The tile is whole blocks both ways, and small,
+    so that many are in flight on each processor while others are computing.
+    """
+    across = tl.cdiv(width, WIDTH)
+    i, j = tl.program_id(0) // across, tl.program_id(0) % across
+    # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
+    # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
+    order = tl.arange(0, HEIGHT)
+    rows = i.to(tl.int64) * HEIGHT + order % (HEIGHT // RUN) * RUN + order // (HEIGHT // RUN)
+    columns = span(j, WIDTH)
+    places = offsets(rows, columns, row_stride, column_stride)
+    tile = tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32)
+    tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
+
+    if ROWS is not None:
+        store_copy(tile, row_data, row_scale, i, j, height, width, ROWS, False, NATIVE)
+    if COLUMNS is not None:
+        store_copy(tl.trans(tile), column_data, column_scale, j, i, width, height, COLUMNS, True, NATIVE)
+    if partial_sums is not None:
+        tl.store(partial_sums + i.to(tl.int64) * width + columns, tl.sum(tile, 0), columns < width)
+
+
+@triton.jit(do_not_specialize=["height"])
+def finish_sums_kernel(
+    partial_sums: tl.tensor, sums: tl.tensor, height: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Read the cast's float32 column sums, a row per tile, and write their totals. The order is fixed."""
+    columns = span(tl.program_id(0), WIDTH)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for start in range(0, height, HEIGHT):
+        rows = start + tl.arange(0, HEIGHT)
+        total += tl.load(partial_sums + offsets(rows, columns, width, 1), inside(rows, columns, height, width), 0.0)
+    tl.store(sums + columns, tl.sum(total, 0), columns < width)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def decode_kernel(
+    data: tl.tensor,
+    scale: tl.tensor,
+    values: tl.tensor,
+    count: tl.tensor,
+    blocks: tl.tensor,
+    ENCODING: tl.constexpr,
+    NATIVE: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Read a column copy of `count` lines of `blocks` blocks, and its scales; write its values in bfloat16.
+
+    Codes run along the lines and scales across them, so a tile is several lines by several blocks.
+    """
+    BLOCK: tl.constexpr = ENCODING.format.block
+    across = tl.cdiv(blocks, BLOCKS)
+    lines, j = span(tl.program_id(0) // across, LINES), tl.program_id(0) % across
+    steps, which = span(j, BLOCKS * BLOCK), span(j, BLOCKS)
+    if ENCODING.folded:
+        factor = tl.load(scale + lines, lines < count)[:, None, None]
+    else:
+        byte = tl.load(scale + offsets(lines, which, 1, count), inside(lines, which, count, blocks))
+        factor = scale_value(byte.to(tl.int32))[:, :, None]
+    length = blocks.to(tl.int64) * BLOCK
+    places, present = offsets(lines, steps, length, 1), inside(lines, steps, count, length)
+    codes = tl.reshape(tl.load(data + places, present), (LINES, BLOCKS, BLOCK))
+    tl.store(values + places, tl.reshape(decode(codes, ENCODING, NATIVE) * factor, (LINES, BLOCKS * BLOCK)), present)

@@ -1,0 +1,1 @@
+"""The block-scaled Linear: its three products, its op and its public function."""

@@ -1,0 +1,57 @@
+"""`mx_linear`: checking the arguments and settling the output dtype."""
+
+import torch
+
+from gpuopt.quant.linear.op import linear
+from gpuopt.quant.recipe import Recipe, get_recipe
+from gpuopt.runtime.checks import check_float_tensor
+from gpuopt.runtime.library import refuse_transforms
+
+
+def mx_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, recipe: str | Recipe = "mxfp8"
+) -> torch.Tensor:
+    """`F.linear` with the operands of its forward and backward products quantized as `recipe` says.
+
+    Args:
+        x: Input, [..., in_features].
+        weight: [out_features, in_features], in high precision. It is quantized afresh on every call.
+        bias: [out_features], added in float32.
+        recipe: "mxfp8", "mxfp8-exact", "mxfp8-folded" or a `Recipe`.
+    """
+    return checked_linear(x, weight, bias, get_recipe(recipe), sharded=False)
+
+
+def checked_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe, sharded: bool
+) -> torch.Tensor:
+    """`mx_linear`, for a caller that knows whether the weight has been gathered from shards."""
+    refuse_transforms("mx_linear")
+    check_float_tensor("x", x)
+    device = x.device
+    autocast = not x.is_meta and torch.is_autocast_enabled(device.type)
+    _check_parameter("weight", weight, x, autocast)
+    if weight.dim() != 2:
+        raise ValueError(f"weight must have shape [out_features, in_features]; got {list(weight.shape)}")
+    out_features, in_features = weight.shape
+    if x.dim() == 0 or x.shape[-1] != in_features:
+        raise ValueError(f"x must have shape [..., {in_features}] to match the weight; got {list(x.shape)}")
+    if bias is not None:
+        _check_parameter("bias", bias, x, autocast)
+        if bias.shape != (out_features,):
+            raise ValueError(f"bias must have shape [{out_features}] to match the weight; got {list(bias.shape)}")
+
+    requantize = recipe.requantize_weight
+    if requantize is None:
+        # A saved copy would outlive the gathered weight of every layer at once, or add half to a frozen model.
+        requantize = sharded or not weight.requires_grad
+    # Under autocast the operands are quantized as they are: rounding them to 16 bits first would only lose.
+    return linear(x, weight, bias, recipe, torch.get_autocast_dtype(device.type) if autocast else x.dtype, requantize)
+
+
+def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autocast: bool) -> None:
+    check_float_tensor(argument, value)
+    if value.device != x.device:
+        raise ValueError(f"{argument} must be on the device of x, {x.device}; got {value.device}")
+    if value.dtype != x.dtype and not autocast:
+        raise TypeError(f"{argument} must have the dtype of x, {x.dtype}, outside autocast; got {value.dtype}")

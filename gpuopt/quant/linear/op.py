@@ -1,0 +1,127 @@
+"""The Linear's autograd node, reached two ways: as a registered op, and directly for plain eager calls.
+
+Both run the same products and the same backward. The direct way spares the dispatcher's host time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuopt.quant.linear import products
+from gpuopt.quant.linear.products import Saved
+from gpuopt.quant.operand import Operand, allocate, as_matrix
+from gpuopt.quant.recipe import Recipe, from_text, to_text
+from gpuopt.runtime.device import describe
+from gpuopt.runtime.library import define_op, is_plain_eager, refuse_double_backward
+
+Tensor = torch.Tensor
+
+
+def _flatten(y: Tensor, *copies: Operand | None) -> tuple[Tensor, ...]:
+    """An op's outputs are always tensors, so a copy that was not made is two empty ones."""
+    parts = [part for copy in copies for part in ((None, None) if copy is None else copy[:2])]
+    return y, *(y.new_empty(0, dtype=torch.uint8) if part is None else part for part in parts)
+
+
+def _run_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, copy_x: bool, copy_weight: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    outputs = products.forward(x, weight, bias, from_text(recipe), dtype, copy_x, copy_weight)
+    return _flatten(*outputs)  # type: ignore[return-value]
+
+
+def _fake_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, dtype: torch.dtype, copy_x: bool, copy_weight: bool
+) -> tuple[Tensor, ...]:
+    encodings = products.choose_encodings(describe(x.device), from_text(recipe))
+    sources = ((as_matrix(x), encodings.x_saved, copy_x), (weight, encodings.w_saved, copy_weight))
+    copies = [allocate(matrix, saved, columns=True) if saved and wanted else None for matrix, saved, wanted in sources]
+    return _flatten(x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype), *copies)
+
+
+def _run_backward(
+    dy: Tensor,
+    saved: Sequence[Tensor | None],
+    recipe: str,
+    in_features: int,
+    x_dtype: torch.dtype | None,
+    w_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    dtypes = (x_dtype, w_dtype, bias_dtype)
+    grads = products.backward(dy, Saved(*saved[:2]), Saved(*saved[2:]), from_text(recipe), in_features, dtypes)
+    return [grad for grad in grads if grad is not None]
+
+
+def _fake_backward(
+    dy: Tensor, saved: Sequence[Tensor | None], recipe: str, in_features: int, *dtypes: torch.dtype | None
+) -> list[Tensor]:
+    shapes = ((*dy.shape[:-1], in_features), (dy.shape[-1], in_features), (dy.shape[-1],))
+    return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True) if dtype is not None]
+
+
+forward_op = define_op("mx_linear", 1, _run_forward, _fake_forward)
+backward_op = define_op("mx_linear_backward", 1, _run_backward, _fake_backward)
+
+
+def _save(
+    ctx: Any,
+    inputs: Sequence[Any],
+    recipe: Recipe,
+    x_copy: Sequence[Any] | None,
+    w_copy: Sequence[Any] | None,
+) -> None:
+    """Keep what backward needs of X and of W: its column copy if one was made, or else the tensor itself."""
+    x, weight, _ = inputs
+    needs = ctx.needs_input_grad
+    x_parts = x_copy[:2] if x_copy else (x if needs[1] else None, None)
+    w_parts = w_copy[:2] if w_copy else (weight if needs[0] else None, None)
+    ctx.save_for_backward(*x_parts, *w_parts)
+    ctx.recipe, ctx.in_features = recipe, weight.shape[1]
+    ctx.dtypes = [tensor.dtype if needed else None for tensor, needed in zip(inputs, needs, strict=False)]
+
+
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    *tensors, recipe, _, copy_x, copy_weight = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)  # or each copy would be handed a full-size gradient of zeros
+    _save(ctx, tensors, from_text(recipe), output[1:3] if copy_x else None, output[3:] if copy_weight else None)
+
+
+def _backward(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_double_backward("mx_linear")
+    if dy is None:
+        return (None,) * 7
+    saved = ctx.saved_tensors
+    if is_plain_eager(dy, *saved):
+        grads = products.backward(dy, Saved(*saved[:2]), Saved(*saved[2:]), ctx.recipe, ctx.in_features, ctx.dtypes)
+    else:
+        made = iter(backward_op(dy, saved, to_text(ctx.recipe), ctx.in_features, *ctx.dtypes))
+        grads = tuple(None if dtype is None else next(made) for dtype in ctx.dtypes)  # type: ignore[assignment]
+    return *grads, None, None, None, None
+
+
+torch.library.register_autograd(forward_op, _backward, setup_context=_setup_context)
+
+
+class MXLinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *options: Any) -> Tensor:
+        y, x_copy, w_copy = products.forward(x, weight, bias, recipe, *options)
+        _save(ctx, (x, weight, bias), recipe, x_copy, w_copy)
+        return y
+
+    backward = staticmethod(_backward)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool) -> Tensor:
+    """Y in `dtype`, from checked arguments, making only the column copies that some gradient will read."""
+    training = torch.is_grad_enabled()
+    copy_x = training and weight.requires_grad and recipe.weight_grad is not None
+    copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
+    if not is_plain_eager(x, weight, bias):
+        return forward_op(x, weight, bias, to_text(recipe), dtype, copy_x, copy_weight)[0]
+    if not training:
+        return products.forward(x, weight, bias, recipe, dtype, False, False)[0]
+    return MXLinearFunction.apply(x, weight, bias, recipe, dtype, copy_x, copy_weight)

@@ -1,0 +1,25 @@
+"""Scaled matmuls of quantized copies, by kernel or by reference as the device allows."""
+
+import torch
+
+from gpuopt.quant.matmul import reference
+from gpuopt.quant.operand import Operand
+from gpuopt.runtime.device import HAS_TRITON, Device
+
+if HAS_TRITON:
+    from gpuopt.quant.matmul import launcher
+
+
+def matmul(
+    device: Device, a: Operand, b: Operand, shape: tuple[int, ...], dtype: torch.dtype, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """a b^T + bias, accumulated in float32. The operands are both decoded, or both folded.
+
+    The result is allocated in its final `shape`: autograd forbids in-place ops on a view that an op returns.
+    """
+    out = a.data.new_empty(shape, dtype=dtype)
+    if device.has_kernels:
+        launcher.matmul(device, a, b, bias, out)
+    else:
+        reference.matmul(a, b, bias, out)
+    return out

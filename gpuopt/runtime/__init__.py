@@ -1,0 +1,1 @@
+"""What a device can do, launching a kernel, and registering an op."""

@@ -1,0 +1,26 @@
+"""Argument checks. Each names the argument, its value and what is allowed."""
+
+from collections.abc import Collection
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_choice(argument: str, value: object, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
+
+
+def check_float_tensor(argument: str, value: object) -> None:
+    """Require a dense, local tensor of a dtype that the kernels read."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{argument} must be a torch.Tensor; got {type(value).__name__}")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{argument} must be bfloat16, float16 or float32; got {value.dtype}")
+    if value.is_nested or value.layout != torch.strided:
+        kind = "a nested tensor" if value.is_nested else value.layout
+        raise TypeError(f"{argument} must be a dense tensor; got {kind}")
+    # By name, since importing DTensor takes a second and some builds lack it.
+    if type(value).__name__ == "DTensor":
+        raise TypeError(f"{argument} must be a local tensor; got a DTensor. Tensor parallelism is not supported")

@@ -1,0 +1,41 @@
+"""Launching a kernel, with everything that a shape decides worked out once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gpuopt.runtime import direct
+
+# Launchers keep this many shapes each. A shape that has dropped out is planned again, not compiled again.
+PLANS_KEPT = 4096
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel bound to its grid, scalars and compile-time constants. Call it with the tensors.
+
+    A kernel's parameters are its tensors, then its scalars, then its constants. Every call must pass the same
+    dtypes, shapes and device, and None in the same places.
+    """
+
+    kernel: Any
+    programs: int
+    scalars: Sequence[int]
+    constants: dict[str, Any]
+    # Turns each of the leading tensors into the TMA descriptor that the kernel takes in its place.
+    descriptors: Sequence[Callable[..., Any]] = ()
+    _direct: direct.Launcher | None = field(default=None, init=False, repr=False)
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        if self.programs == 0 or (self._direct is not None and self._direct(tensors)):
+            return
+        descriptors = [describe(tensor) for describe, tensor in zip(self.descriptors, tensors, strict=False)]
+        with torch.cuda.device_of(tensors[0]):
+            compiled = self._through_triton([*descriptors, *tensors[len(descriptors) :]])
+            if self._direct is None and compiled is not None:  # the interpreter compiles nothing
+                self._direct = direct.bind(compiled, self.programs, tensors, descriptors, self.scalars)
+
+    def _through_triton(self, arguments: Sequence[Any]) -> Any:
+        return self.kernel[(self.programs,)](*arguments, *self.scalars, enable_fp_fusion=True, **self.constants)

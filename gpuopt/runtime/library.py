@@ -1,0 +1,45 @@
+"""Registering an op, and deciding when an eager call may go around the dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_library = torch.library.Library("gpuopt", "DEF")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+
+
+def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
+    """Register `run`, whose annotations give the schema, as `torch.ops.gpuopt.<name>.v<version>`.
+
+    torch.compile's disk cache knows an op by name alone. Raise `version` whenever the op's outputs or its autograd
+    formula change, or a user who upgrades keeps the old ones.
+    """
+    overload = f"{name}.v{version}"
+    _library.define(overload + torch.library.infer_schema(run, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(overload, torch.compiler.disable(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gpuopt::{overload}", fake, lib=_library)
+    return getattr(getattr(torch.ops.gpuopt, name), f"v{version}")
+
+
+def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
+    """True if no compiler, tracer, dispatch mode or tensor subclass needs to see an op."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return False
+    for tensor in tensors:  # noqa: SIM110, a generator would double the time
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+    return True
+
+
+def refuse_transforms(name: str) -> None:
+    """Raise under torch.func and forward-mode AD, where a custom op's tangent would be zero without a word."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise NotImplementedError(f"{name} does not support torch.func transforms or forward-mode AD; use backward()")
+
+
+def refuse_double_backward(name: str) -> None:
+    """Raise in a backward that is being recorded, whose result would otherwise pass for a constant."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{name} does not support double backward; got create_graph=True")

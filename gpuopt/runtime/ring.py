@@ -1,0 +1,50 @@
+"""A ring of shared-memory slots between one producer and two consumers, as Gluon device functions.
+
+A ring is a pair of barrier arrays, `full` and `empty`. Each side counts the slots it has used, and passes that count.
+"""
+
+from gpuopt.runtime.gluon import gl, jit, mbarrier
+
+Ring = gl.tuple
+
+
+@jit
+def make_ring(SLOTS: gl.constexpr) -> Ring:
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(SLOTS):
+        mbarrier.init(full.index(index), count=1)
+        mbarrier.init(empty.index(index), count=2)
+    return full, empty
+
+
+@jit
+def slot(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_memory_descriptor:
+    # Unsigned, which spares the sign corrections in the consumers' inner loops.
+    return slots.index((count.to(gl.uint32) % slots.shape[0]).to(gl.int32))
+
+
+@jit
+def _phase(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // slots.shape[0]).to(gl.int32) & 1
+
+
+@jit
+def claim(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Producer: wait until the slot is free, and return the barrier that BYTES of loads will complete."""
+    full, empty = ring
+    mbarrier.wait(slot(empty, count), _phase(empty, count) ^ 1)
+    mbarrier.expect(slot(full, count), BYTES)
+    return slot(full, count)
+
+
+@jit
+def await_slot(ring: Ring, count: gl.tensor) -> None:
+    """Consumer: wait until the slot is loaded."""
+    mbarrier.wait(slot(ring[0], count), _phase(ring[0], count))
+
+
+@jit
+def release(ring: Ring, count: gl.tensor, when: gl.tensor = True) -> None:
+    """Consumer: hand the slot back."""
+    mbarrier.arrive(slot(ring[1], count), pred=when)

@@ -1,0 +1,82 @@
+"""Compile, with no GPU, every kernel that the library picks for one architecture, and print what came out as JSON.
+
+Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import gpuopt
+from gpuopt.runtime import device, launch
+
+
+class OfflineDriver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+
+def summary(kernel):
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm.get("ttir", ""), re.DOTALL)
+    return {
+        "name": kernel.name,
+        "signature": [str(kind) for kind in kernel.src.signature.values()],
+        "shared": kernel.metadata.shared,
+        "mma": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*", ptx))),
+        "fp8": "f8E" in ir,
+        "adds_in_loop": bool(loop and "arith.addf" in loop.group()),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
+    }
+
+
+def compile_instead_of_launching(capability):
+    """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
+    triton.runtime.driver.set_active(OfflineDriver(capability))
+    device._known[torch.device("meta")] = device.describe_card(capability, processors=132)
+    compiled = {}
+
+    def compile_only(self, arguments):
+        kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
+        compiled[kernel.hash] = kernel
+
+    launch.Launch._through_triton = compile_only
+    return compiled
+
+
+def train(recipe, tokens, in_features, out_features, dtype=torch.bfloat16, bias=False):
+    layer = gpuopt.MXLinear(in_features, out_features, bias, "meta", dtype, recipe=recipe)
+    y = layer(torch.empty(tokens, in_features, device="meta", dtype=dtype, requires_grad=True))
+    y.backward(torch.empty_like(y))
+
+
+def main(capability):
+    compiled = compile_instead_of_launching(capability)
+    for recipe in ("mxfp8-folded", "mxfp8-exact"):
+        train(recipe, 8192, 4096, 2048, bias=True)
+        train(recipe, 64, 128, 96, bias=True)
+        train(recipe, 1024, 2048, 1536)
+    if capability == 90:
+        train(gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8")), 8192, 4096, 2048, torch.float32)
+        train("mxfp8-exact", 8192, 4096, 2048, torch.float32)
+    for format, rounding in (("mxfp8", "up"), ("mxfp8-e5m2", "floor")):
+        x = torch.empty(256, 512, device="meta", dtype=torch.bfloat16)
+        gpuopt.quantize_both(x, format, scale_rounding=rounding)
+    print(json.dumps([summary(kernel) for kernel in compiled.values()]))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
