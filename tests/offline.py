@@ -30,11 +30,12 @@ class OfflineDriver:
 
 
 def summary(kernel):
+    constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
     loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm.get("ttir", ""), re.DOTALL)
     return {
         "name": kernel.name,
-        "signature": [str(kind) for kind in kernel.src.signature.values()],
+        "tile": constants.get("TILE_M"),
         "shared": kernel.metadata.shared,
         "mma": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*", ptx))),
         "fp8": "f8E" in ir,

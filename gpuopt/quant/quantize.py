@@ -42,9 +42,7 @@ class QuantizedTensor:
         """Each element times its block's scale."""
         if dtype not in (*FLOAT_DTYPES, torch.float64):
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
-        codes, scale = self._codes.movedim(self.dim, -1), self._scale_bytes.movedim(self.dim, -1)
-        values = reference.dequantize(codes, scale, Encoding(FORMATS[self.format]))
-        return values.movedim(-1, self.dim).to(dtype).contiguous()
+        return dequantize_op(self._codes, self._scale_bytes, self.format, self.dim).to(dtype)
 
     def __repr__(self) -> str:
         shape, device = list(self._codes.shape), self._codes.device
@@ -71,7 +69,18 @@ def _fake(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns
     return _flatten(row_copy, allocate(x, encoding, columns=True) if columns else None)
 
 
+def _dequantize(codes: torch.Tensor, scale: torch.Tensor, format: str, dim: int) -> torch.Tensor:
+    values = reference.dequantize(codes.movedim(dim, -1), scale.movedim(dim, -1), _encoding(format, "up"))
+    return _fake_dequantize(codes).copy_(values.movedim(-1, dim))
+
+
+def _fake_dequantize(codes: torch.Tensor, *_: object) -> torch.Tensor:
+    return codes.new_empty(codes.shape, dtype=torch.float32)
+
+
 quantize_op = define_op("quantize", 1, _run, _fake)
+# An op because Inductor's CPU code for the same formula leaves a short last block unwritten (torch 2.11).
+dequantize_op = define_op("dequantize", 1, _dequantize, _fake_dequantize)
 
 
 def _quantize_matrix(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool) -> list[torch.Tensor]:

@@ -1,0 +1,1 @@
+"""Checks and times gpuopt beside bf16 and torchao. Run `python -m benchmarks`."""

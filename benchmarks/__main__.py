@@ -1,0 +1,68 @@
+"""Check and time gpuopt beside bf16 and torchao, print a table for each benchmark, and save them as JSON."""
+
+import argparse
+import importlib.metadata
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import gpuopt
+from benchmarks import kernels, linear
+from benchmarks.layers import HAS_TORCHAO
+from benchmarks.measure import Row
+from gpuopt.runtime.device import describe
+
+BENCHMARKS = {
+    run.__name__: run
+    for run in (
+        linear.host,
+        linear.linear,
+        linear.break_even,
+        linear.memory,
+        kernels.casts,
+        kernels.matmuls,
+        kernels.accumulation,
+    )
+}
+
+
+def table(rows: list[Row]) -> str:
+    """The rows in Markdown, with aligned columns."""
+    if not rows:
+        return "Skipped: this card cannot run it."
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS), help="default: all")
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    args = parser.parse_args()
+    if args.json.is_dir() or not args.json.parent.is_dir():
+        parser.error(f"--json must be a file in a folder that exists; got {args.json}")
+    if not torch.cuda.is_available() or not describe(torch.device("cuda", 0)).has_kernels:
+        sys.exit("The benchmarks need Triton and an NVIDIA GPU, Ampere or newer.")
+
+    packages = ["torch", "triton", *(["torchao"] if HAS_TORCHAO else [])]
+    setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
+    setup |= {package: importlib.metadata.version(package) for package in packages}
+    print(", ".join(f"{key} {value}" for key, value in setup.items()))
+    if not HAS_TORCHAO:
+        print('torchao is not installed, so its rows are left out. `pip install ".[bench]"` adds it.')
+
+    results = {}
+    for name in args.only:
+        torch.manual_seed(0)
+        results[name] = list(BENCHMARKS[name]())
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}\n\n{table(results[name])}", flush=True)
+        args.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
+    print(f"\nSaved {args.json}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The casts and the matmuls on their own, in kernel time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+import gpuopt
+from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, random_matrix
+from gpuopt.quant.cast import cast, reference
+from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.matmul import matmul
+from gpuopt.quant.operand import Encoding, Operand
+from gpuopt.runtime.device import describe
+
+MXFP8 = FORMATS["mxfp8"]
+FOLDED, DECODED = Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
+MATMUL_SHAPES = [(16384, 4096, 4096), (4096, 4096, 16384), (16384, 14336, 4096)]
+
+
+def casts() -> Iterator[Row]:
+    """Both copies of a bf16 matrix, against a device copy of it."""
+    for shape in [(16384, 4096), (16384, 14336), (14336, 4096)]:
+        x = random_matrix(*shape)
+        device = describe(x.device)
+        for encoding in (FOLDED, Encoding(MXFP8, for_matmul=False)):
+            pairs = zip(cast(device, x, encoding, encoding), reference.cast(x, encoding, encoding, None), strict=True)
+            for found, expected in pairs:
+                if isinstance(found, Operand) and isinstance(expected, Operand):
+                    torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
+        works: dict[str, tuple[int, Work]] = {
+            "device copy": (4, partial(torch.empty_like(x).copy_, x)),
+            "MX, quantize_both": (4, partial(gpuopt.quantize_both, x, "mxfp8")),
+            "folded": (6, partial(cast, device, x, FOLDED, FOLDED)),
+        }
+        seconds = kernel_seconds({name: work for name, (_, work) in works.items()}, milliseconds=15)
+        rates = {name: size * x.numel() / seconds[name] for name, (size, _) in works.items()}
+        for name, rate in rates.items():
+            share = round(100 * rate / rates["device copy"], 1)
+            yield {"shape": label(shape), "cast": name, "GB/s": round(rate / 1e9), "% of copy": share}
+
+
+def _rows(x: torch.Tensor, encoding: Encoding) -> Operand:
+    copy = cast(describe(x.device), x, encoding, None)[0]
+    assert copy is not None
+    return copy
+
+
+def _folded_products(x: torch.Tensor, y: torch.Tensor) -> tuple[dict[str, Work], torch.Tensor]:
+    """Ways to multiply the folded copies of x and y, and the first rows of their product in float64."""
+    device, a, b = describe(x.device), _rows(x, FOLDED), _rows(y, FOLDED)
+    assert a.scale is not None and b.scale is not None
+    codes = (a.data.view(torch.float8_e4m3fn), b.data.view(torch.float8_e4m3fn).T)
+    vendor = partial(torch._scaled_mm, *codes, a.scale[:, None], b.scale[None], out_dtype=torch.bfloat16)
+    works: dict[str, Work] = {
+        "folded": partial(matmul, device, a, b, (len(x), len(y)), torch.bfloat16),
+        "folded, plain Triton": partial(matmul, replace(device, gluon=False), a, b, (len(x), len(y)), torch.bfloat16),
+        "_scaled_mm rowwise": partial(vendor, use_fast_accum=False),
+        "_scaled_mm rowwise, fast accum": partial(vendor, use_fast_accum=True),
+    }
+    return works, (codes[0][:256].double() @ codes[1].double()) * a.scale[:256, None] * b.scale
+
+
+def matmuls() -> Iterator[Row]:
+    """M x N x K with a bf16 result."""
+    for M, N, K in MATMUL_SHAPES:
+        x, y = random_matrix(M, K), random_matrix(N, K)
+        device, a, b = describe(x.device), _rows(x, DECODED), _rows(y, DECODED)
+        works, true = _folded_products(x, y) if device.has_fp8 else ({}, a.data[:256].double() @ b.data.double().T)
+        works["exact"] = partial(matmul, device, a, b, (M, N), torch.bfloat16)
+        works["exact, plain Triton"] = partial(matmul, replace(device, gluon=False), a, b, (M, N), torch.bfloat16)
+        works["cuBLAS bf16, exact's operands"] = partial(torch.mm, a.data, b.data.T)
+        errors = {name: checked_error(name, work()[:256], true, 1e-2) for name, work in works.items()}
+        for name, seconds in kernel_seconds(works).items():
+            rate = round(2 * M * N * K / seconds / 1e12)
+            yield {"shape": label((M, N, K)), "kernel": name, "TFLOP/s": rate, "error": float(f"{errors[name]:.1e}")}
+
+
+def accumulation() -> Iterator[Row]:
+    """Error of FP8 products against float64, on operands drawn from N(mean, 1). Rounding to bf16 makes 2e-3 of it."""
+    if not describe(torch.device("cuda", torch.cuda.current_device())).has_fp8:
+        return
+    for K in (4096, 16384, 65536):
+        for mean in (0, 1, 3):
+            works, true = _folded_products(random_matrix(2048, K) + mean, random_matrix(2048, K) + mean)
+            limits = {name: 4e-3 if name.startswith("folded") else 1.0 for name in works}
+            errors = {name: checked_error(name, work()[:256], true, limits[name]) for name, work in works.items()}
+            yield {"K": K, "mean": mean, **{name: float(f"{error:.1e}") for name, error in errors.items()}}

@@ -1,0 +1,110 @@
+"""A whole Linear, forward + backward, in wall-clock time with its casts. Shapes are tokens x in x out."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from benchmarks.layers import HAS_TORCHAO, make_layer
+from benchmarks.measure import Row, Work, captured, checked_error, label, random_matrix, wall_seconds
+
+SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
+OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
+PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
+
+
+def _problem(shape: tuple[int, int, int], bias: bool = False) -> tuple[nn.Linear, torch.Tensor, torch.Tensor]:
+    tokens, in_features, out_features = shape
+    linear = nn.Linear(in_features, out_features, bias, device="cuda", dtype=torch.bfloat16)
+    return linear, random_matrix(tokens, in_features).requires_grad_(), random_matrix(tokens, out_features)
+
+
+def _step(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Work:
+    leaves = (x, *layer.parameters())
+
+    def step() -> tuple[torch.Tensor, ...]:
+        y = layer(x)
+        return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+    return step
+
+
+def checked_steps(
+    names: Iterable[str], shape: tuple[int, int, int], bias: bool = False
+) -> tuple[dict[str, Work], dict[str, float]]:
+    """A step of bf16 and of each named layer, and the worst error of its output and gradients against bf16's."""
+    torch.compiler.reset()
+    linear, x, dy = _problem(shape, bias)
+    steps = {name: _step(make_layer(name, linear), x, dy) for name in ("bf16", *names)}
+    expected = steps["bf16"]()
+    errors = {
+        name: max(checked_error(name, *pair, limit=0.1) for pair in zip(step(), expected, strict=True))
+        for name, step in steps.items()
+    }
+    return steps, errors
+
+
+def linear() -> Iterator[Row]:
+    """Forward + backward without a bias. The error is the worst of Y, dX and dW against bf16's."""
+    for shape in SHAPES:
+        steps, errors = checked_steps(OURS + PEERS, shape)
+        seconds = wall_seconds(steps)
+        for name, found in seconds.items():
+            figures = {"ms": round(found * 1e3, 3), "x bf16": round(seconds["bf16"] / found, 3)}
+            yield {"shape": label(shape), "layer": name, **figures, "error": round(errors[name], 3)}
+
+
+def host() -> Iterator[Row]:
+    """Forward + backward at 64x128x256 with a bias, where the GPU waits for the host."""
+    seconds = wall_seconds(checked_steps(["mxfp8", "mxfp8-exact"], (64, 128, 256), bias=True)[0])
+    for name, found in seconds.items():
+        yield {"layer": name, "us": round(found * 1e6), "x nn.Linear's": round(found / seconds["bf16"], 2)}
+
+
+def break_even() -> Iterator[Row]:
+    """Speed of mxfp8 against bf16 for a square layer of each width: eager / both in CUDA graphs."""
+    for width in (1024, 2048, 3072, 4096, 8192):
+        row: Row = {"width": width}
+        for tokens in (1024, 2048, 4096, 8192, 16384):
+            steps = checked_steps(["mxfp8"], (tokens, width, width))[0]
+            graphs = {name: captured(step) for name, step in steps.items()}
+            eager, replayed = (wall_seconds(works, seconds=0.02) for works in (steps, graphs))
+            row[f"{tokens} tokens"] = " / ".join(f"{times['bf16'] / times['mxfp8']:.2f}" for times in (eager, replayed))
+        yield row
+
+
+def memory() -> Iterator[Row]:
+    """MiB saved for backward, and the peak of one step above its inputs."""
+    for shape in SHAPES:
+        linear, x, dy = _problem(shape)
+        for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact"):
+            layer = make_layer(name, linear)
+            step = _step(layer, x, dy)
+            step()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            step()
+            peak = torch.cuda.max_memory_allocated() - before
+            saved_x = _saved_bytes(layer, x.detach())  # an input with no gradient needs nothing of W
+            yield {
+                "shape": label(shape),
+                "layer": name,
+                "X saved": round(saved_x / 2**20, 2),
+                "share of bf16's": round(saved_x / x.nbytes, 4),
+                "copy of W": round((_saved_bytes(layer, x) - saved_x) / 2**20, 2),
+                "peak": round(peak / 2**20),
+            }
+
+
+def _saved_bytes(layer: nn.Module, x: torch.Tensor) -> int:
+    """Bytes that a forward keeps for backward, apart from the layer's own parameters."""
+    sizes = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        layer(x)
+    parameters = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()}
+    return sum(size for address, size in sizes.items() if address not in parameters)

@@ -1,0 +1,74 @@
+"""Timing and checking, shared by every benchmark."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+Row = dict[str, Any]
+ROUNDS = 5
+
+
+def captured(work: Work) -> Work:
+    """The same work as one CUDA graph, which takes the host out of its time."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def _interleaved(works: Mapping[str, Work], measure: Callable[[Work], float]) -> dict[str, float]:
+    """Each one's median over rounds that take them in turn, since a card's clock falls as it warms.
+
+    Each round starts one further on, so that none always follows the same neighbour.
+    """
+    names = list(works)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(ROUNDS):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(measure(works[name]))
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def kernel_seconds(works: Mapping[str, Work], milliseconds: int = 60) -> dict[str, float]:
+    """Device time of one call, with the L2 cache cleared before each."""
+    from triton.testing import do_bench
+
+    graphs = {name: captured(work) for name, work in works.items()}
+    return _interleaved(graphs, lambda work: do_bench(work, milliseconds // 3, milliseconds, return_mode="median") / 1e3)
+
+
+def wall_seconds(works: Mapping[str, Work], seconds: float = 0.2) -> dict[str, float]:
+    """Wall-clock time of one call among many made back to back, for about `seconds` a round."""
+
+    def average(work: Work, calls: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    for work in works.values():
+        average(work, 3)
+    return _interleaved(works, lambda work: average(work, max(3, int(seconds / average(work, 3)))))
+
+
+def checked_error(name: str, actual: torch.Tensor, expected: torch.Tensor, limit: float) -> float:
+    """The relative error. Raises beyond `limit`, since the speed of a wrong result means nothing."""
+    error = ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    if not error <= limit:
+        raise RuntimeError(f"{name} is wrong: relative error {error:.2e}, limit {limit:.0e}")
+    return error
+
+
+def random_matrix(rows: int, columns: int) -> torch.Tensor:
+    return torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16)
+
+
+def label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,86 @@
+"""The three tiers that test bodies run in: the references, the kernels in Triton's interpreter, and a GPU."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it is set before anything imports gpuopt.
+INTERPRETING = not torch.cuda.is_available()
+if INTERPRETING:
+    os.environ["TRITON_INTERPRET"] = "1"
+# A cached graph could hide a change to an op.
+_compile_cache = tempfile.TemporaryDirectory(prefix="gpuopt-inductor-")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
+
+from gpuopt.runtime import device as devices  # noqa: E402
+from tests import interpreter  # noqa: E402
+
+if INTERPRETING and devices.HAS_TRITON:
+    interpreter.correct_low_precision()
+
+GPU = pytest.mark.gpu
+TIERS = ["reference", "interpreter", pytest.param("gpu", marks=GPU)]
+# Ampere has no FP8 type, so its kernels round in software. Any card can run those.
+AMPERE_TIERS = ["interpreter-ampere", pytest.param("gpu-ampere", marks=GPU)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_poisoned():
+    """Seed each test, and fill every fresh buffer with NaN or 0xFF so that an unwritten element shows."""
+    torch.manual_seed(0)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+    torch.compiler.reset()
+
+
+def _enter(tier, monkeypatch):
+    if tier == "reference":
+        return torch.device("cpu")
+    on_gpu = tier.startswith("gpu")
+    if not on_gpu and not (INTERPRETING and devices.HAS_TRITON):
+        pytest.skip("the interpreter needs Triton, and runs where there is no GPU")
+    where = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    if tier != "gpu":
+        monkeypatch.setitem(devices._known, where, devices.Device(80 if "ampere" in tier else 90, processors=2))
+    return where
+
+
+@pytest.fixture(params=TIERS)
+def device(request, monkeypatch):
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=TIERS + AMPERE_TIERS)
+def any_device(request, monkeypatch):
+    """Every tier, for tests of arithmetic."""
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=TIERS[1:] + AMPERE_TIERS)
+def kernel_device(request, monkeypatch):
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[TIERS[0], TIERS[2]])
+def real_device(request, monkeypatch):
+    """The tiers that users run, for tests that are too large for the interpreter or do not depend on the kernels."""
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[TIERS[2]])
+def cuda(request, monkeypatch):
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["mxfp8-folded", "mxfp8-exact"])
+def recipe(request):
+    return request.param

@@ -1,0 +1,35 @@
+"""Make Triton's interpreter convert and multiply bfloat16 and FP8 as the hardware does."""
+
+import ml_dtypes
+import numpy as np
+
+
+def correct_low_precision():
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = {
+        tl.bfloat16: ml_dtypes.bfloat16,
+        tl.float8e4nv: ml_dtypes.float8_e4m3fn,
+        tl.float8e5: ml_dtypes.float8_e5m2,
+        tl.float16: np.float16,
+        tl.float32: np.float32,
+    }
+
+    def widen(data, dtype):
+        return np.asarray(data).view(types[dtype]).astype(np.float32)
+
+    def convert(data, source, target, rounding_mode):
+        values = widen(data, source)
+        if not target.is_fp8():
+            return values.astype(types[target])
+        largest = float(ml_dtypes.finfo(types[target]).max)
+        codes = np.clip(values, -largest, largest).astype(types[target]).view(np.uint8)
+        return np.where(np.isnan(values), np.uint8(0x7F), codes)
+
+    def dot(self, a, b, total, *precision):
+        product = widen(a.data, a.dtype.scalar) @ widen(b.data, b.dtype.scalar)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    interpreter._convert_float = convert
+    interpreter.InterpreterBuilder.create_dot = dot

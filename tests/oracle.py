@@ -1,0 +1,107 @@
+"""What results should be, worked out in float64 with none of the library's code."""
+
+import torch
+import torch.nn.functional as F
+
+import gpuopt
+from gpuopt.runtime.device import describe
+
+# Mantissa bits, exponent of the smallest normal value, largest value.
+ELEMENTS = {"mxfp8": (3, -6, 448.0), "mxfp8-e5m2": (2, -14, 57344.0)}
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def power_of_two(exponent):
+    return ((exponent.long() + 1023) << 52).view(torch.float64)
+
+
+def rounded(x, format="mxfp8", folded=False):
+    """Matrix x in float64, quantized along its rows with round-up scales and dequantized."""
+    mantissa_bits, min_exponent, largest = ELEMENTS[format]
+    rows, length = x.shape
+    if x.numel() == 0:
+        return x.double()
+    block = length if folded else 32
+    blocks = F.pad(x.detach().double(), (0, -length % block)).reshape(rows, -1, block)
+    fraction, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True) / largest)
+    scale = power_of_two((exponent - (fraction == 0.5).int()).clamp(min=-127))
+    step = scale * power_of_two((torch.frexp(blocks / scale)[1] - 1).clamp(min=min_exponent) - mantissa_bits)
+    return ((blocks / step).round() * step).reshape(rows, -1)[:, :length]
+
+
+def assert_product(actual, a, b, bias=None, fp8_cores=False):
+    """Check `actual` against a b^T + bias in each row, in each column and overall.
+
+    The allowance is twice the error of rounding the true result to its dtype, which no PyTorch op can beat, plus
+    that of the accumulator: float32, or the 14 bits that FP8 tensor cores keep between promotions.
+    """
+    a, b = a.double(), b.double()
+    true, sizes = a @ b.T, a.abs() @ b.abs().T
+    if bias is not None:
+        true, sizes = true + bias.double(), sizes + bias.double().abs()
+    error = actual.detach().double().reshape(true.shape) - true
+    rounding = true.to(actual.dtype).double() - true
+    accumulating = sizes * 2**-12 + true.abs() * 2**-9 if fp8_cores else sizes * 2**-20
+    for dim in (0, 1, (0, 1)):
+        found, allowed = error.norm(dim=dim), 2 * rounding.norm(dim=dim) + accumulating.norm(dim=dim)
+        assert (found <= allowed).all(), f"over dim {dim}, error is {(found / allowed).nan_to_num(1e9).max():.3g}x allowed"
+
+
+def uses_fp8_cores(device, folded):
+    return folded and device.type == "cuda" and describe(device).has_fp8
+
+
+def run(x, weight, bias, dy, recipe, linear=gpuopt.mx_linear):
+    """Y and the gradients of X, W and the bias."""
+    leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
+    y = linear(*leaves, recipe=recipe)
+    y.backward(dy)
+    return y.detach(), *(None if leaf is None else leaf.grad for leaf in leaves)
+
+
+def assert_linear(x, weight, bias, dy, recipe):
+    """Check each of the three products, and the bias gradient, on its own. `recipe` must say whether it folds."""
+    y, dx, dw, db = results = run(x, weight, bias, dy, recipe)
+    assert (y.shape, dx.shape, dw.shape) == (dy.shape, x.shape, weight.shape)
+    recipe = gpuopt.MXLinear(1, 1, recipe=recipe).recipe
+    x, dy = x.reshape(x.shape[:-1].numel(), x.shape[-1]), dy.reshape(dy.shape[:-1].numel(), dy.shape[-1])
+    for actual, a, b, formats, added in (
+        (y, x, weight, recipe.forward, bias),
+        (dx, dy, weight.T, recipe.input_grad, None),
+        (dw, dy.T, x.T, recipe.weight_grad, None),
+    ):
+        if formats is not None:
+            a, b = rounded(a, formats[0], recipe.folded), rounded(b, formats[1], recipe.folded)
+        assert_product(actual, a, b, added, formats is not None and uses_fp8_cores(x.device, recipe.folded))
+    if bias is not None:
+        assert_product(db, torch.ones(1, len(dy), device=dy.device), dy.T)
+    return results
+
+
+def problem(device, tokens=70, in_features=96, out_features=48, dtype=torch.bfloat16):
+    """Random X, W, bias and dY. Every row and column has its own size, so that a misplaced scale shows."""
+
+    def matrix(rows, columns):
+        sizes = torch.exp2(torch.rand(rows, 1) * 4 - 2) * torch.exp2(torch.rand(columns) * 4 - 2)
+        return (torch.randn(rows, columns) * sizes).to(device, dtype)
+
+    bias = torch.randn(out_features).to(device, dtype)
+    return matrix(tokens, in_features), matrix(out_features, in_features), bias, matrix(tokens, out_features)
+
+
+def assert_same(actual, expected):
+    """Equal values and dtypes, NaN included, through any nesting."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def layouts(matrix):
+    """The same values in every awkward layout."""
+    rows, columns = matrix.shape
+    yield matrix.T.contiguous().T
+    yield matrix.new_zeros(rows, 2 * columns)[:, ::2].copy_(matrix)
+    yield matrix.new_zeros(rows, columns + 16)[:, :columns].copy_(matrix)
+    yield matrix.new_zeros(rows * columns + 1)[1:].view(rows, columns).copy_(matrix)

@@ -1,0 +1,83 @@
+"""The cast kernels against their reference, in the private encodings that matmuls read."""
+
+import pytest
+import torch
+
+from gpuopt.quant.cast import cast, decode, reference
+from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.operand import Encoding
+from gpuopt.runtime.device import describe
+from tests.oracle import DTYPES, assert_product, assert_same, layouts, problem, rounded
+
+ENCODINGS = {
+    (format, folded, decoded): Encoding(FORMATS[format], folded=folded, decoded=decoded)
+    for format in FORMATS
+    for folded in (False, True)
+    for decoded in (False, True)
+}
+
+
+def assert_cast(x, rows, columns, sum_dtype=None):
+    found = cast(describe(x.device), x, rows, columns, sum_dtype)
+    for copy, expected in zip(found[:2], reference.cast(x, rows, columns, None)[:2], strict=True):
+        assert_same(copy and copy[:2], expected and expected[:2])
+    if sum_dtype is not None:
+        assert_product(found[2], torch.ones(1, len(x), device=x.device), x.T)
+
+
+def hard_values(device, height, width, dtype):
+    """Blocks of very different sizes, a zero row and column, a subnormal row, and a NaN and an infinity."""
+    x = problem(device, height, width, dtype=torch.float32)[0]
+    x[: height // 2, : width // 2] *= 2.0**-13
+    x[3], x[:, 5] = 0, 0
+    x[7] *= torch.finfo(dtype).smallest_normal / 8
+    x[-1, -2], x[-3, 9] = float("nan"), -float("inf")
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("key", ENCODINGS, ids=str)
+def test_each_encoding_matches_the_reference(kernel_device, key):
+    assert_cast(hard_values(kernel_device, 70, 144, torch.bfloat16), ENCODINGS[key], ENCODINGS[key])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("wanted", ["rows", "columns", "both"])
+def test_each_set_of_copies_matches_the_reference(device, wanted, folded, dtype):
+    rows, columns = ENCODINGS["mxfp8", folded, not folded], ENCODINGS["mxfp8", folded, False]
+    x = hard_values(device, 40, 144, dtype)
+    assert_cast(x, None if wanted == "columns" else rows, None if wanted == "rows" else columns)
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_any_layout_matches_the_reference(device, folded):
+    encoding = ENCODINGS["mxfp8", folded, not folded]
+    x = problem(device, 48, 80)[0]
+    for other in (*layouts(x), x[:1].expand(48, 80), x[:, :1].expand(48, 80)):
+        assert_cast(other, encoding, encoding, torch.float32)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("folded", [False, True])
+def test_decoding_a_saved_copy_gives_the_formats_values(any_device, format, folded):
+    x = problem(any_device, 290, 19)[0]
+    x[:, 3] *= 2.0**-120
+    x[:100, 4] *= 2.0**-15
+    columns = cast(describe(any_device), x, None, ENCODINGS[format, folded, False])[1]
+    values = decode(describe(any_device), columns)
+    assert_same(values[:, :290].double(), rounded(x.T, format, folded))
+    assert values.shape == (19, 320) and not values[:, 290:].any()
+
+
+def test_a_scan_of_several_tiles_per_program(kernel_device):
+    from gpuopt.quant.cast.launcher import choose_scan
+
+    shape = (8200, 8336) if describe(kernel_device).processors > 2 else (400, 1296)
+    assert choose_scan(describe(kernel_device), *shape).steps > 1
+    encoding = ENCODINGS["mxfp8", True, False]
+    assert_cast(problem(kernel_device, *shape)[0], encoding, encoding, torch.bfloat16)
+
+
+def test_column_sums_are_reduced_in_float32(real_device):
+    x = (torch.randn(65536, 128, device=real_device) + 1).bfloat16()
+    assert_cast(x, ENCODINGS["mxfp8", True, False], None, torch.bfloat16)

@@ -1,0 +1,135 @@
+"""The arithmetic of `mx_linear`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import gpuopt
+from gpuopt import Recipe
+from tests.oracle import DTYPES, assert_linear, assert_same, layouts, problem, relative_error, run
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_product(any_device, recipe, dtype):
+    results = assert_linear(*problem(any_device, dtype=dtype), recipe)
+    assert {result.dtype for result in results} == {dtype}
+
+
+@pytest.mark.parametrize("shape", [(1, 128, 256), (17, 1, 3), (33, 47, 1), (129, 65, 31)], ids=str)
+def test_odd_shapes(device, recipe, shape):
+    assert_linear(*problem(device, *shape), recipe)
+
+
+@pytest.mark.parametrize("shape", [(7984, 128, 256), (1027, 2880, 2888), (2051, 1001, 2047)], ids=str)
+def test_odd_shapes_of_many_tiles(real_device, recipe, shape):
+    assert_linear(*problem(real_device, *shape), recipe)
+
+
+@pytest.mark.parametrize("shape", [(0, 40, 24), (5, 0, 24), (5, 40, 0)], ids=str)
+def test_empty_dimensions_give_what_pytorch_gives(device, recipe, shape):
+    tensors = problem(device, *shape)
+    expected = run(*tensors, None, lambda *leaves, recipe: F.linear(*leaves))
+    torch.testing.assert_close(run(*tensors, recipe), expected)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3, 5), (3, 0)], ids=str)
+def test_leading_dimensions(device, recipe, leading):
+    x, weight, bias, dy = problem(device, torch.Size(leading).numel())
+    assert_linear(x.view(*leading, 96), weight, bias, dy.view(*leading, 48), recipe)
+
+
+def test_any_layout_gives_the_same_bits(device, recipe):
+    x, weight, bias, dy = problem(device, 40, 64, 32)
+    expected = run(x, weight, bias, dy, recipe)
+    strided_bias = bias.repeat_interleave(2)[::2]
+    for other_x, other_weight, other_dy in zip(layouts(x), layouts(weight), layouts(dy), strict=True):
+        found = run(other_x, other_weight, strided_bias, other_dy, recipe)
+        assert_same(found[:3], expected[:3])
+        torch.testing.assert_close(found[3], expected[3])  # the order of a sum follows the layout
+    assert_linear(x.view(4, 10, 64).transpose(0, 1), weight, None, dy.view(4, 10, 32).transpose(0, 1), recipe)
+
+
+def test_the_stride_zero_gradient_of_a_sum(device, recipe):
+    x, weight, bias, dy = problem(device)
+    assert_same(run(x, weight, bias, dy.new_ones(()).expand_as(dy), recipe), run(x, weight, bias, dy * 0 + 1, recipe))
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.tuples(*[st.integers(1, 140)] * 3), st.tuples(*[st.integers(0, 3)] * 3), st.booleans())
+def test_random_shapes_and_layouts(device, recipe, shape, choices, has_bias):
+    x, weight, bias, dy = problem(device, *shape)
+    x, weight, dy = (list(layouts(matrix))[choice] for matrix, choice in zip((x, weight, dy), choices, strict=True))
+    assert_linear(x, weight, bias if has_bias else None, dy, recipe)
+
+
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize(
+    "products",
+    [
+        {"forward": None},
+        {"input_grad": None},
+        {"weight_grad": None},
+        {"forward": None, "input_grad": None, "weight_grad": None},
+        {"input_grad": ("mxfp8-e5m2", "mxfp8"), "weight_grad": ("mxfp8", "mxfp8-e5m2")},
+    ],
+    ids=lambda products: "+".join(products),
+)
+def test_each_product_follows_the_recipe(device, products, folded):
+    assert_linear(*problem(device), Recipe(**products, folded=folded))
+
+
+@pytest.mark.parametrize("folded", [False, True])
+def test_requantizing_the_weight_gives_the_same_bits(any_device, folded):
+    tensors = problem(any_device)
+    saved, again = (run(*tensors, Recipe(folded=folded, requantize_weight=option)) for option in (False, True))
+    assert_same(again, saved)
+
+
+def test_repeatable_and_writes_no_input(device, recipe):
+    tensors = problem(device)
+    before = [tensor.clone() for tensor in tensors]
+    assert_same(run(*tensors, recipe), run(*tensors, recipe))
+    assert_same(list(tensors), before)
+
+
+def test_the_bias_is_added_and_its_gradient_is_the_column_sum(device, recipe):
+    x, weight, bias, dy = problem(device, 32, 32, 32, torch.float32)
+    y, _, _, bias_grad = run(x, weight * 0, bias, dy.round(), recipe)
+    assert_same((y, bias_grad), (bias.expand_as(y), dy.round().sum(0)))
+
+
+def test_zeros_stay_zeros(any_device, recipe):
+    x, weight, _, dy = problem(any_device, 32, 64, 40)
+    x[3], x[:, 7], dy[5], dy[:, 9] = 0, 0, 0, 0
+    y, dx, dw, _ = assert_linear(x, weight, None, dy, recipe)
+    assert not (y[3].any() or dx[5].any() or dw[9].any() or dw[:, 7].any())
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+@pytest.mark.parametrize("which", [0, 1, 3], ids=["x", "weight", "dy"])
+def test_non_finite_values_reach_the_same_results_as_in_pytorch(any_device, recipe, which, bad):
+    tensors = problem(any_device, 40, 64, 48)
+    tensors[which][2, 35] = bad
+    expected = run(*(tensor.double() for tensor in tensors), None, lambda *leaves, recipe: F.linear(*leaves))
+    assert_same([found.isfinite() for found in run(*tensors, recipe)], [true.isfinite() for true in expected])
+
+
+def test_opposed_scales_harm_folding_and_not_exact(device):
+    x, weight = torch.randn(40, 128, device=device), torch.randn(24, 128, device=device)
+    x[:, :32] *= 2**16
+    weight[:, :32] /= 2**16
+    true = x.double() @ weight.double().T
+    assert relative_error(gpuopt.mx_linear(x, weight, recipe="mxfp8-exact"), true) < 0.05
+    assert relative_error(gpuopt.mx_linear(x, weight, recipe="mxfp8-folded"), true) > 0.2
+
+
+def test_the_float32_matmul_setting_changes_no_bits(real_device, recipe):
+    tensors = problem(real_device, dtype=torch.float32)
+    expected = run(*tensors, recipe)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_same(run(*tensors, recipe), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")

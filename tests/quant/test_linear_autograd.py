@@ -1,0 +1,132 @@
+"""What `mx_linear` saves, what it skips, and what it refuses."""
+
+import itertools
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import gpuopt
+from gpuopt import Recipe
+from gpuopt.quant.linear import products
+from tests.oracle import assert_same, problem, run
+
+
+def saved_by(call):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        call()
+    return saved
+
+
+def test_only_quantized_column_copies_are_saved(device, recipe):
+    x, weight, bias, _ = (tensor.requires_grad_() for tensor in problem(device, 256, 64, 32))
+    x_codes, x_scale, w_codes, _ = saved_by(lambda: gpuopt.mx_linear(x, weight, bias, recipe=recipe))
+    assert [(codes.dtype, codes.shape) for codes in (x_codes, w_codes)] == [
+        (torch.uint8, (64, 256)),
+        (torch.uint8, (64, 32)),
+    ]
+    scale_bytes = 64 * 4 if "folded" in recipe else 64 * 256 // 32
+    assert [part.untyped_storage().nbytes() for part in (x_codes, x_scale)] == [64 * 256, scale_bytes]
+
+
+def test_a_frozen_weight_is_not_copied_unless_the_recipe_says_so(real_device):
+    x, weight, _, _ = problem(real_device)
+    (saved,) = saved_by(lambda: gpuopt.mx_linear(x.requires_grad_(), weight))
+    assert saved is weight
+    codes, _ = saved_by(lambda: gpuopt.mx_linear(x, weight, recipe=Recipe(requantize_weight=False)))
+    assert codes.dtype == torch.uint8
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3))[1:], ids=str)
+def test_only_what_a_gradient_needs_is_made(device, recipe, needs, monkeypatch):
+    *inputs, dy = problem(device)
+    expected = run(*inputs, dy, recipe)[1:]
+    made = {"copies": 0, "products": 0}
+
+    def counting_cast(device, x, rows, columns, *rest, cast=products.cast):
+        made["copies"] += (rows is not None) + (columns is not None)
+        return cast(device, x, rows, columns, *rest)
+
+    def counting_matmul(*args, matmul=products.matmul):
+        made["products"] += 1
+        return matmul(*args)
+
+    monkeypatch.setattr(products, "cast", counting_cast)
+    monkeypatch.setattr(products, "matmul", counting_matmul)
+    leaves = [tensor.requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
+    gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
+    assert_same([leaf.grad for leaf in leaves], [g if needed else None for g, needed in zip(expected, needs, strict=True)])
+    assert made == {"copies": 2 * (1 + sum(needs[:2])), "products": 1 + sum(needs[:2])}
+
+
+def test_backward_twice_through_a_retained_graph(device, recipe):
+    x, weight, _, dy = problem(device)
+    y = gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(), recipe=recipe)
+    assert_same(*(torch.autograd.grad(y, (x, weight), dy, retain_graph=True) for _ in range(2)))
+
+
+def test_saved_copies_survive_a_hook_that_moves_them(real_device, recipe):
+    def restride(tensor):
+        return tensor.t().contiguous().t().to(real_device)
+
+    tensors = problem(real_device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.cpu(), restride):
+        found = run(*tensors, recipe)
+    assert_same(found, run(*tensors, recipe))
+
+
+def test_changing_a_weight_that_backward_will_requantize_raises():
+    x, weight, _, dy = problem("cpu")
+    y = gpuopt.mx_linear(x.requires_grad_(), weight)
+    weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(dy)
+
+
+def test_double_backward_raises():
+    x, weight, _, _ = problem("cpu")
+    y = gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_())
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def with_dual(f, x):
+    with torch.no_grad(), forward_ad.dual_level():
+        return f(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+        lambda f, x: torch.func.vmap(f)(x),
+        lambda f, x: torch.compile(lambda x: torch.func.jvp(f, (x,), (x,)), backend="aot_eager")(x),
+        with_dual,
+    ],
+    ids=["jvp", "grad", "vmap", "compiled jvp", "dual"],
+)
+def test_transforms_raise(transform):
+    x, weight, _, _ = problem("cpu")
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        transform(lambda x: gpuopt.mx_linear(x, weight), x)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.ones(2, 5)}, ValueError, r"x must have shape \[\.\.\., 4\] to match the weight; got \[2, 5\]"),
+        ({"x": torch.ones(())}, ValueError, "x must have shape"),
+        ({"x": torch.ones(2, 4).double()}, TypeError, "x must be bfloat16, float16 or float32; got torch.float64"),
+        ({"weight": torch.ones(4)}, ValueError, r"weight must have shape .* got \[4\]"),
+        ({"weight": torch.ones(3, 4).half()}, TypeError, "weight must have the dtype of x, .* got torch.float16"),
+        ({"weight": torch.ones(3, 4, device="meta")}, ValueError, "weight must be on the device of x, cpu; got meta"),
+        ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \[3\] .* got \[4\]"),
+        ({"bias": True}, TypeError, "bias must be a torch.Tensor; got bool"),
+        ({"recipe": "fp8"}, ValueError, "recipe.* must be one of 'mxfp8', 'mxfp8-exact', 'mxfp8-folded'; got 'fp8'"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        gpuopt.mx_linear(**{"x": torch.ones(2, 4), "weight": torch.ones(3, 4), **change})

@@ -1,0 +1,41 @@
+"""Sizes at which 32-bit offsets and grid limits give way."""
+
+import pytest
+import torch
+
+import gpuopt
+from tests.oracle import assert_same, problem, run
+
+
+def require_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
+def test_more_than_2_to_the_31_elements(cuda):
+    """One test, so that parallel workers never hold several of these tensors at once."""
+    require_memory(48)
+    tokens = 2**23 + 32
+    for recipe, out_features in (("mxfp8-folded", 256), ("mxfp8-folded", 257), ("mxfp8-exact", 256)):
+        tail_x, weight, bias, tail_dy = problem(cuda, 32, 256, out_features)
+        x, dy = tail_x.new_zeros(tokens, 256), tail_x.new_zeros(tokens, out_features)
+        x[-32:], dy[-32:] = tail_x, tail_dy
+        y, dx, dw, db = run(x, weight, bias, dy, recipe)
+        torch.testing.assert_close((y[-32:], dx[-32:], dw, db), run(tail_x, weight, bias, tail_dy, recipe))
+        assert (y[:-32] == bias).all() and not dx[:-32].any()
+        del y, dx, dy
+    for copy, expected in zip(gpuopt.quantize_both(x, "mxfp8"), gpuopt.quantize_both(tail_x, "mxfp8"), strict=True):
+        assert_same(copy.data[-32:].float(), expected.data.float())
+        assert_same(copy.scale.view(torch.uint8)[-1], expected.scale.view(torch.uint8)[-1])
+    del x, copy
+    torch.cuda.empty_cache()
+
+
+def test_more_than_65535_tiles_along_either_axis(cuda, recipe):
+    x, weight, bias, dy = problem(cuda, 64, 16, 8)
+    repeats = 2**17 + 1
+    y, dx, _, _ = run(x.repeat(repeats, 1), weight, bias, dy.repeat(repeats, 1), recipe)
+    torch.testing.assert_close((y[-64:], dx[-64:]), run(x, weight, bias, dy, recipe)[:2])
+    wide = gpuopt.mx_linear(weight, x.repeat(repeats, 1), recipe=recipe)
+    torch.testing.assert_close(wide[:, -64:], gpuopt.mx_linear(weight, x, recipe=recipe))

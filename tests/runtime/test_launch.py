@@ -1,0 +1,82 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+import gpuopt
+from gpuopt.runtime.device import triton_release
+from tests.oracle import assert_same, problem, run
+
+pytest.importorskip("triton")
+from gpuopt.runtime import direct
+from gpuopt.runtime.launch import Launch
+
+LARGE = (2048, 2304, 2560)  # enough tiles for the kernels that take TMA descriptors
+
+
+@pytest.fixture
+def through_triton(monkeypatch):
+    """The kernels that go through Triton's own launcher."""
+    seen = []
+
+    def record(self, arguments, launch=Launch._through_triton):
+        seen.append(launch(self, arguments))
+        return seen[-1]
+
+    monkeypatch.setattr(Launch, "_through_triton", record)
+    return seen
+
+
+def test_a_repeated_shape_is_launched_directly_on_the_current_stream(cuda, recipe, through_triton):
+    if triton_release() != direct._RELEASE:
+        pytest.skip("no direct launcher for this Triton")
+    tensors = problem(cuda, *LARGE)
+    expected = run(*tensors, recipe)
+    through_triton.clear()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**7)  # a kernel on another stream would overtake these clones
+        assert_same(run(*(tensor.clone() for tensor in tensors), recipe), expected)
+    assert not through_triton
+
+
+def test_aligned_and_unaligned_tensors_of_one_shape_in_either_order(cuda):
+    for width, starts in ((80, (0, 1, 0)), (112, (1, 0, 1))):
+        flat = torch.randn(64 * width + 1, device=cuda)
+        for start in starts:
+            x = flat[start : start + 64 * width].view(64, width)
+            assert_same(gpuopt.quantize(x, "mxfp8").dequantize().cpu(), gpuopt.quantize(x.cpu(), "mxfp8").dequantize())
+
+
+def test_a_plan_keeps_no_tensor_alive(cuda):
+    x, weight, _, _ = problem(cuda, 2176, *LARGE[1:])
+    y = gpuopt.mx_linear(x, weight)
+    watched = [weakref.ref(tensor.untyped_storage()) for tensor in (x, weight, y)]
+    del x, weight, y
+    gc.collect()
+    assert [reference() for reference in watched] == [None] * 3
+
+
+def test_new_token_counts_cause_few_compiles(cuda, through_triton):
+    layer = gpuopt.MXLinear(2048, 2304, device=cuda, dtype=torch.bfloat16)
+    for tokens in range(8000, 72000, 1283):
+        layer(torch.randn(tokens, 2048, device=cuda, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+    assert len({kernel.hash for kernel in through_triton}) <= 12
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_launches_go_to_the_tensors_device(cuda, recipe):
+    tensors = problem(cuda, *LARGE)
+    for _ in range(2):
+        found = run(*(tensor.to("cuda:1") for tensor in tensors), recipe)
+        assert_same([result.to(cuda) for result in found], list(run(*tensors, recipe)))
+
+
+def test_a_failing_kernel_raises(kernel_device, monkeypatch):
+    def fail(self, arguments):
+        raise RuntimeError("launch failed")
+
+    monkeypatch.setattr(Launch, "_through_triton", fail)
+    with pytest.raises(RuntimeError, match="launch failed"):
+        gpuopt.mx_linear(*problem(kernel_device, 11, 13, 17)[:2])

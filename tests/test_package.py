@@ -1,0 +1,29 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import gpuopt
+
+PACKAGE = Path(gpuopt.__file__).parent
+LAYERS = ["runtime", "ops", "quant", "nn", "models"]
+
+
+def test_imports_point_down():
+    for path in PACKAGE.glob("*/**/*.py"):
+        layer = LAYERS.index(path.relative_to(PACKAGE).parts[0])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("gpuopt"):
+                assert LAYERS.index(node.module.split(".")[1]) <= layer, f"{path} imports {node.module}"
+
+
+def test_trains_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, gpuopt
+layer = gpuopt.MXLinear(8, 4)
+layer(torch.ones(3, 8)).sum().backward()
+assert layer.weight.grad.eq(3).all()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
