@@ -39,7 +39,9 @@ def kernel_seconds(works: Mapping[str, Work], milliseconds: int = 60) -> dict[st
     from triton.testing import do_bench
 
     graphs = {name: captured(work) for name, work in works.items()}
-    return _interleaved(graphs, lambda work: do_bench(work, milliseconds // 3, milliseconds, return_mode="median") / 1e3)
+    return _interleaved(
+        graphs, lambda work: do_bench(work, milliseconds // 3, milliseconds, return_mode="median") / 1e3
+    )
 
 
 def wall_seconds(works: Mapping[str, Work], seconds: float = 0.2) -> dict[str, float]:

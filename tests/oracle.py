@@ -44,7 +44,9 @@ def assert_product(actual, a, b, bias=None, fp8_cores=False):
     accumulating = sizes * 2**-12 + true.abs() * 2**-9 if fp8_cores else sizes * 2**-20
     for dim in (0, 1, (0, 1)):
         found, allowed = error.norm(dim=dim), 2 * rounding.norm(dim=dim) + accumulating.norm(dim=dim)
-        assert (found <= allowed).all(), f"over dim {dim}, error is {(found / allowed).nan_to_num(1e9).max():.3g}x allowed"
+        assert (found <= allowed).all(), (
+            f"over dim {dim}, error is {(found / allowed).nan_to_num(1e9).max():.3g}x allowed"
+        )
 
 
 def uses_fp8_cores(device, folded):
@@ -59,9 +61,15 @@ def run(x, weight, bias, dy, recipe, linear=gpuopt.mx_linear):
     return y.detach(), *(None if leaf is None else leaf.grad for leaf in leaves)
 
 
-def assert_linear(x, weight, bias, dy, recipe):
+def assert_linear(*problem):
+    results = run(*problem)
+    assert_results(results, *problem)
+    return results
+
+
+def assert_results(results, x, weight, bias, dy, recipe):
     """Check each of the three products, and the bias gradient, on its own. `recipe` must say whether it folds."""
-    y, dx, dw, db = results = run(x, weight, bias, dy, recipe)
+    y, dx, dw, db = results
     assert (y.shape, dx.shape, dw.shape) == (dy.shape, x.shape, weight.shape)
     recipe = gpuopt.MXLinear(1, 1, recipe=recipe).recipe
     x, dy = x.reshape(x.shape[:-1].numel(), x.shape[-1]), dy.reshape(dy.shape[:-1].numel(), dy.shape[-1])
@@ -75,7 +83,6 @@ def assert_linear(x, weight, bias, dy, recipe):
         assert_product(actual, a, b, added, formats is not None and uses_fp8_cores(x.device, recipe.folded))
     if bias is not None:
         assert_product(db, torch.ones(1, len(dy), device=dy.device), dy.T)
-    return results
 
 
 def problem(device, tokens=70, in_features=96, out_features=48, dtype=torch.bfloat16):

@@ -43,6 +43,8 @@ def summarize(outcomes: dict[str, str], prefix: str = "") -> list[str]:
         groups[outcome][re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
     return [
         f"  {prefix}{outcome}: "
-        + ", ".join(_shown(names[0]) if len(names) == 1 else f"{pattern} (x{len(names)})" for pattern, names in group.items())
+        + ", ".join(
+            _shown(names[0]) if len(names) == 1 else f"{pattern} (x{len(names)})" for pattern, names in group.items()
+        )
         for outcome, group in groups.items()
     ]

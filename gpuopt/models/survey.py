@@ -30,7 +30,9 @@ def find_heads(model: nn.Module, linears: dict[nn.Linear, list[str]]) -> list[nn
         if isinstance(declared, nn.Module):
             inside = set(declared.modules())
             return [linear for linear in candidates if linear in inside]
-    tables = {id(table) for module in model.modules() if isinstance(module, nn.Embedding) for table in module.parameters()}
+    tables = {
+        id(table) for module in model.modules() if isinstance(module, nn.Embedding) for table in module.parameters()
+    }
     tied = [linear for linear in candidates if any(id(parameter) in tables for parameter in linear.parameters())]
     return tied or (candidates[-1:] if len(candidates) > 1 else [])
 

@@ -42,7 +42,7 @@ def as_matrix(x: torch.Tensor) -> torch.Tensor:
 
 
 def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
-    """Room for a copy of matrix x. Folded scales start at zero, since a cast raises them to the line's maximum."""
+    """Room for a copy of matrix x."""
     height, width = x.shape
     lines, length = (width, height) if columns else (height, width)
     block = encoding.format.block
@@ -50,7 +50,7 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     shape = (lines, blocks * block) if encoding.for_matmul else (height, width)
     data = x.new_empty(shape, dtype=torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:
-        return Operand(data, x.new_zeros(lines, dtype=torch.float32), encoding)
+        return Operand(data, x.new_empty(lines, dtype=torch.float32), encoding)
     if encoding.decoded:
         return Operand(data, None, encoding)
     return Operand(data, x.new_empty((blocks, lines) if columns else (lines, blocks), dtype=torch.uint8), encoding)

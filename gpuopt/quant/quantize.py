@@ -83,7 +83,9 @@ quantize_op = define_op("quantize", 1, _run, _fake)
 dequantize_op = define_op("dequantize", 1, _dequantize, _fake_dequantize)
 
 
-def _quantize_matrix(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool) -> list[torch.Tensor]:
+def _quantize_matrix(
+    x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool
+) -> list[torch.Tensor]:
     # A transform's tensors look plain, but have no memory for a kernel to read.
     direct = is_plain_eager(x) and not torch._C._are_functorch_transforms_active()
     return (_run if direct else quantize_op)(x.detach(), format, scale_rounding, rows, columns)
@@ -124,12 +126,16 @@ def quantize(x: torch.Tensor, format: str, dim: int = -1, *, scale_rounding: str
     return QuantizedTensor(codes, scale, format, dim)
 
 
-def quantize_both(x: torch.Tensor, format: str, *, scale_rounding: str = "up") -> tuple[QuantizedTensor, QuantizedTensor]:
+def quantize_both(
+    x: torch.Tensor, format: str, *, scale_rounding: str = "up"
+) -> tuple[QuantizedTensor, QuantizedTensor]:
     """The row copy and the column copy of x, from one read of it.
 
     They equal `quantize(x, format)` and `quantize(x.reshape(-1, x.shape[-1]), format, dim=0)`: as in a Linear,
     column blocks run through all the leading dimensions.
     """
     _check(x, format, scale_rounding)
-    row_codes, row_scale, column_codes, column_scale = _quantize_matrix(as_matrix(x), format, scale_rounding, True, True)
+    row_codes, row_scale, column_codes, column_scale = _quantize_matrix(
+        as_matrix(x), format, scale_rounding, True, True
+    )
     return _rows_as(x, row_codes, row_scale, format), QuantizedTensor(column_codes, column_scale, format, 0)

@@ -32,7 +32,7 @@ class Launch:
         if self.programs == 0 or (self._direct is not None and self._direct(tensors)):
             return
         descriptors = [describe(tensor) for describe, tensor in zip(self.descriptors, tensors, strict=False)]
-        with torch.cuda.device_of(tensors[0]):
+        with torch.cuda.device_of(next(tensor for tensor in tensors if tensor is not None)):
             compiled = self._through_triton([*descriptors, *tensors[len(descriptors) :]])
             if self._direct is None and compiled is not None:  # the interpreter compiles nothing
                 self._direct = direct.bind(compiled, self.programs, tensors, descriptors, self.scalars)

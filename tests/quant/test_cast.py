@@ -15,6 +15,7 @@ ENCODINGS = {
     for folded in (False, True)
     for decoded in (False, True)
 }
+PUBLIC = Encoding(FORMATS["mxfp8"], for_matmul=False)
 
 
 def assert_cast(x, rows, columns, sum_dtype=None):
@@ -69,13 +70,19 @@ def test_decoding_a_saved_copy_gives_the_formats_values(any_device, format, fold
     assert values.shape == (19, 320) and not values[:, 290:].any()
 
 
-def test_a_scan_of_several_tiles_per_program(kernel_device):
-    from gpuopt.quant.cast.launcher import choose_scan
+@pytest.mark.parametrize("key", ENCODINGS, ids=str)
+def test_a_single_line_is_padded_with_zeros(device, key):
+    for shape in [(17, 1), (1, 17), (1, 1)]:
+        assert_cast(problem(device, *shape)[0], ENCODINGS[key], ENCODINGS[key])
 
-    shape = (8200, 8336) if describe(kernel_device).processors > 2 else (400, 1296)
-    assert choose_scan(describe(kernel_device), *shape).steps > 1
-    encoding = ENCODINGS["mxfp8", True, False]
-    assert_cast(problem(kernel_device, *shape)[0], encoding, encoding, torch.bfloat16)
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("encoding", [*(ENCODINGS["mxfp8", *key] for key in [(0, 0), (0, 1), (1, 0)]), PUBLIC])
+def test_many_tiles_in_each_register_layout(cuda, encoding, dtype):
+    """The dtype, the alignment and the strides each change how Triton spreads a tile over threads."""
+    x = problem(cuda, 1040, 2064, dtype=dtype)[0]
+    for other in (x, x[:, 1:], x.T):
+        assert_cast(other, encoding, encoding)
 
 
 def test_column_sums_are_reduced_in_float32(real_device):

@@ -56,7 +56,9 @@ def test_only_what_a_gradient_needs_is_made(device, recipe, needs, monkeypatch):
     monkeypatch.setattr(products, "matmul", counting_matmul)
     leaves = [tensor.requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
     gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
-    assert_same([leaf.grad for leaf in leaves], [g if needed else None for g, needed in zip(expected, needs, strict=True)])
+    assert_same(
+        [leaf.grad for leaf in leaves], [g if needed else None for g, needed in zip(expected, needs, strict=True)]
+    )
     assert made == {"copies": 2 * (1 + sum(needs[:2])), "products": 1 + sum(needs[:2])}
 
 

@@ -87,8 +87,15 @@ def test_compiled_graphs_hold_only_the_versioned_ops():
         graphs.append([node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload)])
         return make_boxed_func(graph.forward)
 
-    run(*problem("cpu"), "mxfp8", torch.compile(gpuopt.mx_linear, fullgraph=True, backend=aot_autograd(fw_compiler=keep)))
-    assert [[op.name() for op in ops] for ops in graphs] == [["gpuopt::mx_linear.v1"], ["gpuopt::mx_linear_backward.v1"]]
+    run(
+        *problem("cpu"),
+        "mxfp8",
+        torch.compile(gpuopt.mx_linear, fullgraph=True, backend=aot_autograd(fw_compiler=keep)),
+    )
+    assert [[op.name() for op in ops] for ops in graphs] == [
+        ["gpuopt::mx_linear.v1"],
+        ["gpuopt::mx_linear_backward.v1"],
+    ]
 
 
 CHECKPOINTS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gpuopt
-from tests.oracle import assert_same, problem, run
+from tests.oracle import assert_results, assert_same, problem, run
 
 
 def require_memory(gibibytes):
@@ -22,13 +22,15 @@ def test_more_than_2_to_the_31_elements(cuda):
         x, dy = tail_x.new_zeros(tokens, 256), tail_x.new_zeros(tokens, out_features)
         x[-32:], dy[-32:] = tail_x, tail_dy
         y, dx, dw, db = run(x, weight, bias, dy, recipe)
-        torch.testing.assert_close((y[-32:], dx[-32:], dw, db), run(tail_x, weight, bias, tail_dy, recipe))
+        assert_results((y[-32:], dx[-32:], dw, db), tail_x, weight, bias, tail_dy, recipe)
         assert (y[:-32] == bias).all() and not dx[:-32].any()
         del y, dx, dy
     for copy, expected in zip(gpuopt.quantize_both(x, "mxfp8"), gpuopt.quantize_both(tail_x, "mxfp8"), strict=True):
         assert_same(copy.data[-32:].float(), expected.data.float())
         assert_same(copy.scale.view(torch.uint8)[-1], expected.scale.view(torch.uint8)[-1])
-    del x, copy
+    flat = gpuopt.quantize(x.view(-1), "mxfp8").data[-256:]
+    assert_same(flat.float(), gpuopt.quantize(tail_x[-1], "mxfp8").data.float())
+    del x, copy, flat
     torch.cuda.empty_cache()
 
 

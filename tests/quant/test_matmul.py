@@ -44,14 +44,18 @@ def test_ragged_edges(forced, folded, dtype):
     for shape in [(1, 1, 8), (131, 290, 264), (65, 513, 120)]:
         a, b, bias, _ = problem(forced, *shape, dtype)
         found = multiply(a, b, folded, dtype, bias)
-        assert_product(found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded))
+        assert_product(
+            found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded)
+        )
 
 
 @pytest.mark.parametrize("formats", [("mxfp8-e5m2", "mxfp8"), ("mxfp8", "mxfp8-e5m2")])
 def test_mixed_elements(forced, formats):
     a, b, _, _ = problem(forced)
     found = multiply(a, b, True, torch.bfloat16, formats=formats)
-    assert_product(found, rounded(a, formats[0], True), rounded(b, formats[1], True), None, uses_fp8_cores(forced, True))
+    assert_product(
+        found, rounded(a, formats[0], True), rounded(b, formats[1], True), None, uses_fp8_cores(forced, True)
+    )
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -61,7 +65,9 @@ def test_several_tiles_per_program(forced, folded):
     for length in (32, 256, 700, 1024):
         a, b, bias, _ = problem(forced, 4500, length, 3000)
         found = multiply(a, b, folded, torch.bfloat16, bias)
-        assert_product(found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded))
+        assert_product(
+            found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded)
+        )
 
 
 @pytest.mark.parametrize("mean", [0, 1, 3])

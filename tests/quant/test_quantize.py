@@ -74,7 +74,11 @@ def test_both_copies_at_any_shape(device, shape, dtype):
     assert rows.scale.shape == (shape[0], -(-shape[1] // 32))
     assert columns.scale.shape == (-(-shape[0] // 32), shape[1])
     for copy in (rows, columns):
-        assert (copy.data.shape, copy.data.dtype, copy.scale.dtype) == (shape, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+        assert (copy.data.shape, copy.data.dtype, copy.scale.dtype) == (
+            shape,
+            torch.float8_e4m3fn,
+            torch.float8_e8m0fnu,
+        )
         assert copy.data.is_contiguous() and copy.scale.is_contiguous()
     assert_same(rows.dequantize(torch.float64), rounded(x))
     assert_same(columns.dequantize(torch.float64), rounded(x.T).T)

@@ -23,7 +23,9 @@ def test_compiles(capability):
     kernels = json.loads(done.stdout.splitlines()[-1])
 
     shared, instruction = CARDS[capability]
-    expected = {"line_scales", "cast", "finish_sums", "decode", "matmul"} | ({"fp8", "bf16"} if capability == 90 else set())
+    expected = {"clear_scales", "line_scales", "cast", "finish_sums", "decode", "matmul"} | (
+        {"fp8", "bf16"} if capability == 90 else set()
+    )
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} == expected
     assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)

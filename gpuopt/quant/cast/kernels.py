@@ -1,10 +1,33 @@
-"""The cast kernels. All are bound by memory, so each reads a tile once and does everything that needs it."""
+"""The cast kernels. All are bound by memory, so each reads a tile once and does everything that needs it.
+
+Sizes are declared int64, which also keeps Triton from making a size of 1 a constant. It must not: the masked
+elements would then be known to be equal, and ptxas 12.8 packs garbage beside an FP8 conversion that is used twice.
+"""
 
 import triton
 import triton.language as tl
 
 from gpuopt.quant.cast.rounding import decode, encode, magnitude, scale_bits, scale_byte, scale_inverse, scale_value
 from gpuopt.runtime.tiles import inside, offsets, span
+
+
+@triton.jit
+def _tile_at(index: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """The row and column of the index-th tile, in reading order."""
+    across = tl.cdiv(width, WIDTH).to(tl.int32)
+    return index // across, index % across
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def clear_scales_kernel(
+    row_scale: tl.tensor, column_scale: tl.tensor, height: tl.int64, width: tl.int64, LINES: tl.constexpr
+) -> None:
+    """Write zero to the folded scales of both copies, which costs the host less than two fills."""
+    lines = span(tl.program_id(0), LINES)
+    if row_scale is not None:
+        tl.store(row_scale + lines, 0.0, lines < height)
+    if column_scale is not None:
+        tl.store(column_scale + lines, 0.0, lines < width)
 
 
 @triton.jit
@@ -15,43 +38,34 @@ def _raise_scales(
     tl.atomic_max(scale.to(tl.pointer_type(tl.int32)) + lines, bits, lines < count, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["height", "steps"])
+@triton.jit(do_not_specialize=["height"])
 def line_scales_kernel(
     x: tl.tensor,
     row_scale: tl.tensor,
     column_scale: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    height: tl.int64,
+    width: tl.int64,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    steps: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read `steps` tiles of x side by side; raise the zeroed scale of each row and column to what they need.
+    """Read a tile of x; raise the cleared scale of each of its rows and columns to what the tile needs.
 
     A scale never falls as the magnitude grows, and a maximum ignores order, so the atomics are repeatable.
-    Each thread keeps its own row maxima until the last tile, which spares most of the traffic between threads.
-    Programs go last to first: the end of x is what its producer left in the cache, and the start is what the
+    Tiles go last to first: the end of x is what its producer left in the cache, and the start is what the
     cast that follows reads first.
     """
-    index = tl.num_programs(0) - 1 - tl.program_id(0)
-    tiles = tl.cdiv(width, WIDTH)
-    across = tl.cdiv(tiles, steps)
-    rows, first = span(index // across, HEIGHT), index % across * steps
-    row_largest = tl.zeros((HEIGHT, WIDTH // 8), tl.int32)
-    for step in range(tl.minimum(steps, tiles - first)):
-        columns = span(first + step, WIDTH)
-        places = offsets(rows, columns, row_stride, column_stride)
-        sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
-        if ROWS is not None:
-            row_largest = tl.maximum(row_largest, tl.max(tl.reshape(sizes, (HEIGHT, WIDTH // 8, 8)), 2))
-        if COLUMNS is not None:
-            _raise_scales(column_scale, tl.max(sizes, 0), columns, width, COLUMNS)
+    i, j = _tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
+    rows, columns = span(i, HEIGHT), span(j, WIDTH)
+    places = offsets(rows, columns, row_stride, column_stride)
+    sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
     if ROWS is not None:
-        _raise_scales(row_scale, tl.max(row_largest, 1), rows, height, ROWS)
+        _raise_scales(row_scale, tl.max(sizes, 1), rows, height, ROWS)
+    if COLUMNS is not None:
+        _raise_scales(column_scale, tl.max(sizes, 0), columns, width, COLUMNS)
 
 
 @triton.jit
@@ -104,8 +118,8 @@ def cast_kernel(
     column_data: tl.tensor,
     column_scale: tl.tensor,
     partial_sums: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    height: tl.int64,
+    width: tl.int64,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     ROWS: tl.constexpr,
@@ -120,8 +134,7 @@ def cast_kernel(
     Block scales are found and written here; folded ones are read. The tile is whole blocks both ways, and small,
     so that many are in flight on each processor while others are computing.
     """
-    across = tl.cdiv(width, WIDTH)
-    i, j = tl.program_id(0) // across, tl.program_id(0) % across
+    i, j = _tile_at(tl.program_id(0), width, WIDTH)
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
     # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
     order = tl.arange(0, HEIGHT)
@@ -141,7 +154,12 @@ def cast_kernel(
 
 @triton.jit(do_not_specialize=["height"])
 def finish_sums_kernel(
-    partial_sums: tl.tensor, sums: tl.tensor, height: tl.tensor, width: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    partial_sums: tl.tensor,
+    sums: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """Read the cast's float32 column sums, a row per tile, and write their totals. The order is fixed."""
     columns = span(tl.program_id(0), WIDTH)
@@ -157,27 +175,27 @@ def decode_kernel(
     data: tl.tensor,
     scale: tl.tensor,
     values: tl.tensor,
-    count: tl.tensor,
-    blocks: tl.tensor,
+    count: tl.int64,
+    blocks: tl.int64,
     ENCODING: tl.constexpr,
     NATIVE: tl.constexpr,
-    LINES: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """Read a column copy of `count` lines of `blocks` blocks, and its scales; write its values in bfloat16.
 
     Codes run along the lines and scales across them, so a tile is several lines by several blocks.
     """
     BLOCK: tl.constexpr = ENCODING.format.block
-    across = tl.cdiv(blocks, BLOCKS)
-    lines, j = span(tl.program_id(0) // across, LINES), tl.program_id(0) % across
-    steps, which = span(j, BLOCKS * BLOCK), span(j, BLOCKS)
+    BLOCKS: tl.constexpr = WIDTH // BLOCK
+    i, j = _tile_at(tl.program_id(0), blocks, BLOCKS)
+    lines, steps, which = span(i, HEIGHT), span(j, WIDTH), span(j, BLOCKS)
     if ENCODING.folded:
         factor = tl.load(scale + lines, lines < count)[:, None, None]
     else:
         byte = tl.load(scale + offsets(lines, which, 1, count), inside(lines, which, count, blocks))
         factor = scale_value(byte.to(tl.int32))[:, :, None]
-    length = blocks.to(tl.int64) * BLOCK
+    length = blocks * BLOCK
     places, present = offsets(lines, steps, length, 1), inside(lines, steps, count, length)
-    codes = tl.reshape(tl.load(data + places, present), (LINES, BLOCKS, BLOCK))
-    tl.store(values + places, tl.reshape(decode(codes, ENCODING, NATIVE) * factor, (LINES, BLOCKS * BLOCK)), present)
+    codes = tl.reshape(tl.load(data + places, present), (HEIGHT, BLOCKS, BLOCK))
+    tl.store(values + places, tl.reshape(decode(codes, ENCODING, NATIVE) * factor, (HEIGHT, WIDTH)), present)

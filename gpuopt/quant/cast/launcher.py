@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from triton import cdiv
@@ -20,71 +21,66 @@ class CastConfig:
     run: int = 1  # adjacent rows that a thread holds
     registers: int | None = None  # a cap for each thread, which lets more tiles be in flight
 
+    def programs(self, height: int, width: int) -> int:
+        return cdiv(height, self.height) * cdiv(width, self.width)
 
-@dataclass(frozen=True)
-class ScanConfig:
-    height: int
-    width: int
-    warps: int
-    steps: int  # tiles that one program reads
+    def constants(self, **others: object) -> dict[str, object]:
+        return dict(others, HEIGHT=self.height, WIDTH=self.width, num_warps=self.warps, maxnreg=self.registers)
 
 
-def choose_cast(encoding: Encoding, dtype: torch.dtype, column_stride: int) -> CastConfig:
+_SCAN = CastConfig(64, 128, warps=2, registers=168)
+_SUMS = CastConfig(128, 32, warps=4)
+_DECODE = CastConfig(8, 256, warps=4)
+_CLEARED_LINES = 1024
+
+
+def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
     if encoding.folded:
         return CastConfig(64, 128, warps=4)
-    # One warp, so that a column block's maximum never crosses warps: that is slow, and with shuffled rows
-    # Triton 3.6 gets it wrong. Shuffling would also scatter the loads of an input that is not row-major.
-    return CastConfig(32, 64, warps=1, run=8 if column_stride == 1 else 1)
+    # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
+    if not row_major:  # shuffling the rows would scatter the loads
+        return CastConfig(32, 64, warps=2)
+    return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, run=8, registers=128)
 
 
-def choose_scan(device: Device, height: int, width: int) -> ScanConfig:
-    tiles = cdiv(height, 64) * cdiv(width, 128)
-    return ScanConfig(64, 128, warps=2, steps=max(1, min(4, tiles // (16 * device.processors))))
+class _CastPlan(NamedTuple):
+    folding: tuple[Launch, Launch] | None  # clear the line scales, then raise them
+    write: Launch
+    finish_sums: Launch
+    partial_sums: int
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_cast(
     device: Device,
-    dtype: torch.dtype,
+    dtypes: tuple[torch.dtype, torch.dtype | None],
     shape: tuple[int, int],
     strides: tuple[int, int],
     rows: Encoding | None,
     columns: Encoding | None,
-    sum_dtype: torch.dtype | None,
-) -> tuple[Launch | None, Launch, Launch, int]:
-    """The launches that find line scales, cast and finish the column sums, and how many partial sums there are."""
+) -> _CastPlan:
+    """`dtypes` is here to key the cache: a launch is bound to the dtypes that it first sees."""
     height, width = shape
-    encoding = rows or columns
+    encoding, scalars = rows or columns, (*shape, *strides)
     assert encoding is not None
-    copies = {"ROWS": rows, "COLUMNS": columns}
-
-    scan = None
+    folding = None
     if encoding.folded:
-        wide = choose_scan(device, height, width)
-        scan = Launch(
-            kernels.line_scales_kernel,
-            cdiv(height, wide.height) * cdiv(width, wide.width * wide.steps),
-            (*shape, *strides, wide.steps),
-            dict(copies, HEIGHT=wide.height, WIDTH=wide.width, num_warps=wide.warps),
-        )
+        clear = Launch(kernels.clear_scales_kernel, cdiv(max(shape), _CLEARED_LINES), shape, {"LINES": _CLEARED_LINES})
+        constants = _SCAN.constants(ROWS=rows, COLUMNS=columns)
+        folding = clear, Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, constants)
 
-    tile = choose_cast(encoding, dtype, strides[1])
+    tile = choose_cast(encoding, row_major=strides[1] == 1)
+    constants = tile.constants(ROWS=rows, COLUMNS=columns, NATIVE=device.has_fp8, RUN=tile.run)
+    write = Launch(kernels.cast_kernel, tile.programs(*shape), scalars, constants)
     down = cdiv(height, tile.height)
-    constants = dict(copies, NATIVE=device.has_fp8, HEIGHT=tile.height, WIDTH=tile.width, RUN=tile.run)
-    write = Launch(
-        kernels.cast_kernel,
-        down * cdiv(width, tile.width),
-        (*shape, *strides),
-        dict(constants, num_warps=tile.warps, maxnreg=tile.registers),
-    )
-    finish = Launch(kernels.finish_sums_kernel, cdiv(width, 32), (down, width), dict(HEIGHT=128, WIDTH=32))
-    return scan, write, finish, down
+    finish = Launch(kernels.finish_sums_kernel, _SUMS.programs(1, width), (down, width), _SUMS.constants())
+    return _CastPlan(folding, write, finish, down)
 
 
 def cast(
     device: Device, x: torch.Tensor, rows: Encoding | None, columns: Encoding | None, sum_dtype: torch.dtype | None
 ) -> Copies:
-    scan, write, finish, down = _plan_cast(device, x.dtype, x.shape, x.stride(), rows, columns, sum_dtype)
+    folding, write, finish, down = _plan_cast(device, (x.dtype, sum_dtype), x.shape, x.stride(), rows, columns)
     row_copy = column_copy = row_data = row_scale = column_data = column_scale = partial_sums = sums = None
     if rows is not None:
         row_data, row_scale, _ = row_copy = allocate(x, rows, columns=False)
@@ -94,7 +90,9 @@ def cast(
         partial_sums = x.new_empty((down, x.shape[1]), dtype=torch.float32)
         sums = x.new_empty(x.shape[1], dtype=sum_dtype)
 
-    if scan is not None:
+    if folding is not None:
+        clear, scan = folding
+        clear(row_scale, column_scale)
         scan(x, row_scale, column_scale)
     write(x, row_data, row_scale, column_data, column_scale, partial_sums)
     if sums is not None:
@@ -102,16 +100,11 @@ def cast(
     return row_copy, column_copy, sums
 
 
-def choose_decode() -> CastConfig:
-    return CastConfig(8, 256, warps=4)
-
-
 @functools.lru_cache(PLANS_KEPT)
 def _plan_decode(device: Device, shape: tuple[int, int], encoding: Encoding) -> Launch:
-    (lines, length), block, tile = shape, encoding.format.block, choose_decode()
-    constants = dict(ENCODING=encoding, NATIVE=device.has_fp8, LINES=tile.height, BLOCKS=tile.width // block)
-    programs = cdiv(lines, tile.height) * cdiv(length, tile.width)
-    return Launch(kernels.decode_kernel, programs, (lines, length // block), dict(constants, num_warps=tile.warps))
+    scalars = (shape[0], shape[1] // encoding.format.block)
+    constants = _DECODE.constants(ENCODING=encoding, NATIVE=device.has_fp8)
+    return Launch(kernels.decode_kernel, _DECODE.programs(*shape), scalars, constants)
 
 
 def decode(device: Device, columns: Operand) -> torch.Tensor:

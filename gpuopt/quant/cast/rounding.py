@@ -22,7 +22,9 @@ def scale_byte(largest: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
         rounded = (tl.minimum(bits + 0x007FFFFF, 0x7FFFFFFF) >> 23).to(tl.int32)
         byte = tl.where(bits > 0x00400000, rounded, 0)  # the smallest scale, 2^-127, is a float32 subnormal
     else:
-        byte = tl.where(largest < 0x7F800000, tl.maximum((largest >> 23) - ENCODING.format.element.max_exponent, 0), 255)
+        byte = tl.where(
+            largest < 0x7F800000, tl.maximum((largest >> 23) - ENCODING.format.element.max_exponent, 0), 255
+        )
     return byte
 
 

@@ -115,7 +115,9 @@ class MXLinearFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
+) -> Tensor:
     """Y in `dtype`, from checked arguments, making only the column copies that some gradient will read."""
     training = torch.is_grad_enabled()
     copy_x = training and weight.requires_grad and recipe.weight_grad is not None

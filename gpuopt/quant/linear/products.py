@@ -1,8 +1,8 @@
 """The three products of a block-scaled Linear, composed from casts and scaled matmuls. No autograd here.
 
-    Y  = X W^T    X rows,     W rows
-    dX = dY W     dY rows,    W columns
-    dW = dY^T X   dY columns, X columns
+Y  = X W^T    X rows,     W rows
+dX = dY W     dY rows,    W columns
+dW = dY^T X   dY columns, X columns
 """
 
 import functools

@@ -47,7 +47,9 @@ def _buffers(source: Descriptor, SLOTS: gl.constexpr) -> Shared:
 
 
 @jit
-def _emit(total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, epilogue: Epilogue, sizes: Sizes) -> None:
+def _emit(
+    total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, epilogue: Epilogue, sizes: Sizes
+) -> None:
     """Scale, add the bias and store, in pieces as wide as the staging buffer."""
     WIDTH: gl.constexpr = total.shape[1]
     if WIDTH > staging.shape[1]:
@@ -73,9 +75,7 @@ def _emit(total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, 
 
 
 @jit
-def _load_halves(
-    a: Descriptor, b: Descriptor, buffers: gl.tuple, rings: gl.tuple, sizes: Sizes
-) -> None:
+def _load_halves(a: Descriptor, b: Descriptor, buffers: gl.tuple, rings: gl.tuple, sizes: Sizes) -> None:
     top, bottom, left, right = buffers
     a_ring, left_ring, right_ring = rings
     count = 0
@@ -160,7 +160,10 @@ def fp8_kernel(
     gl.warp_specialize(
         [
             (_multiply_halves, ((top, left, right, top_out), rings, (out, a_scale, b_scale, bias), (M, N, K), 0)),
-            (_multiply_halves, ((bottom, left, right, bottom_out), rings, (out, a_scale, b_scale, bias), (M, N, K), HALF_M)),
+            (
+                _multiply_halves,
+                ((bottom, left, right, bottom_out), rings, (out, a_scale, b_scale, bias), (M, N, K), HALF_M),
+            ),
             (_load_halves, (a, b, (top, bottom, left, right), rings, (M, N, K))),
         ],
         [4, 1],
@@ -183,9 +186,7 @@ def _load_whole(a: Descriptor, b: Descriptor, buffers: gl.tuple, ring: Ring, siz
 
 
 @jit
-def _multiply_whole(
-    buffers: gl.tuple, ring: Ring, epilogue: Epilogue, sizes: Sizes, FIRST_ROW: gl.constexpr
-) -> None:
+def _multiply_whole(buffers: gl.tuple, ring: Ring, epilogue: Epilogue, sizes: Sizes, FIRST_ROW: gl.constexpr) -> None:
     a, b, staging = buffers
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_N, 16])
     count = 0

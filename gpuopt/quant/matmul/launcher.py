@@ -25,12 +25,12 @@ class MatmulConfig:
 
 _FP8 = (
     MatmulConfig(True, 128, 256, 256, stages=2, warps=4, rate=1.0),
-    MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=0.65),
+    MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=0.6),
     MatmulConfig(False, 64, 64, 128, stages=4, warps=4, rate=0.4),
 )
 _BF16 = (
     MatmulConfig(True, 128, 256, 64, stages=3, warps=4, rate=1.0),
-    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.75),
+    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.73),
     MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.45),
 )
 
@@ -89,7 +89,9 @@ def _plan_matmul(
         TILE_N=config.tile_n,
         TILE_K=config.tile_k,
     )
-    return Launch(kernels.matmul_kernel, tiles, sizes, dict(constants, num_warps=config.warps, num_stages=config.stages))
+    return Launch(
+        kernels.matmul_kernel, tiles, sizes, dict(constants, num_warps=config.warps, num_stages=config.stages)
+    )
 
 
 def matmul(device: Device, a: Operand, b: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> None:
