@@ -55,8 +55,8 @@ def bind(
     unused_constants = [None] * (len(compiled.src.signature) - len(tensors) - len(scalars))
     tail = (*scalars, *unused_constants)
     # After the flags: two scratch buffers, the kernel's sizes, and the metadata and two hooks of a profiler.
-    head = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
-    head += (None, None, compiled.packed_metadata, None, None, None)
+    flags = (run.launch_cooperative_grid, run.launch_pdl)
+    head = (compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None)
     device = torch.cuda.current_device()
     encode = driver.active.utils.fill_tma_descriptor
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream

@@ -3,9 +3,11 @@
 A ring is a pair of barrier arrays, `full` and `empty`. Each side counts the slots it has used, and passes that count.
 """
 
+from typing import TypeAlias
+
 from gpuopt.runtime.gluon import gl, jit, mbarrier
 
-Ring = gl.tuple
+Ring: TypeAlias = gl.tuple
 
 
 @jit

@@ -77,7 +77,7 @@ def test_a_single_line_is_padded_with_zeros(device, key):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("encoding", [*(ENCODINGS["mxfp8", *key] for key in [(0, 0), (0, 1), (1, 0)]), PUBLIC])
+@pytest.mark.parametrize("encoding", [*list(ENCODINGS.values())[:3], PUBLIC])
 def test_many_tiles_in_each_register_layout(cuda, encoding, dtype):
     """The dtype, the alignment and the strides each change how Triton spreads a tile over threads."""
     x = problem(cuda, 1040, 2064, dtype=dtype)[0]

@@ -4,6 +4,8 @@ Both kernels are persistent. One warp loads operands with TMA, which also pads a
 each multiply 64 rows of a 128 x 256 tile, the largest whose float32 totals fit in their registers.
 """
 
+from typing import TypeAlias
+
 from gpuopt.runtime.gluon import (
     fence_async_shared,
     gl,
@@ -18,10 +20,10 @@ from gpuopt.runtime.gluon import (
 from gpuopt.runtime.ring import Ring, await_slot, claim, make_ring, release, slot
 from gpuopt.runtime.tiles import locate
 
-Shared = gl.shared_memory_descriptor
-Descriptor = gl.nvidia.hopper.tma.tensor_descriptor
-Sizes = gl.tuple  # M, N, K
-Epilogue = gl.tuple  # out, a_scale, b_scale, bias
+Shared: TypeAlias = gl.shared_memory_descriptor
+Descriptor: TypeAlias = gl.nvidia.hopper.tma.tensor_descriptor
+Sizes: TypeAlias = gl.tuple  # M, N, K
+Epilogue: TypeAlias = gl.tuple  # out, a_scale, b_scale, bias
 
 TILE_M = gl.constexpr(128)
 TILE_N = gl.constexpr(256)
