@@ -58,7 +58,8 @@ def convert(
         else:
             skipped[names[0]] = reason
     if not chosen:
-        raise ValueError("\n".join(["model has nothing to convert: every Linear is skipped.", *summarize(skipped)]))
+        problem = "model has nothing to convert: only nn.Linear can be (not Conv1D), and every one is skipped."
+        raise ValueError("\n".join([problem, *summarize(skipped)]))
 
     for layer in chosen:
         layer.__class__ = MXLinear
@@ -67,7 +68,7 @@ def convert(
     return Report(
         converted={linears[layer][0]: path_of(layer) for layer in chosen},
         skipped=skipped,
-        head=linears[heads[-1]][0] if heads else None,
+        heads=tuple(linears[head][0] for head in heads),
         converted_parameters=_count_parameters(nn.ModuleList(chosen)),
         total_parameters=_count_parameters(model),
     )
@@ -108,5 +109,5 @@ def _disable_encoder_fast_paths(model: nn.Module) -> None:
         layers = [child for child in module.modules() if isinstance(child, MXLinear)]
         if layers and isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
-        elif layers and not layers[0]._forward_pre_hooks:
+        elif layers and _stay_on_slow_path not in layers[0]._forward_pre_hooks.values():
             layers[0].register_forward_pre_hook(_stay_on_slow_path)

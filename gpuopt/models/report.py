@@ -12,14 +12,14 @@ class Report:
     Attributes:
         converted: The path that each converted layer takes on its present device, by qualified name.
         skipped: The reason why each other Linear was left alone, by qualified name.
-        head: The output head's qualified name, or None if the model has none.
+        heads: The qualified names of the output heads: one for most models.
         converted_parameters: Elements in the converted layers' parameters.
         total_parameters: Elements in all the model's parameters.
     """
 
     converted: dict[str, str]
     skipped: dict[str, str]
-    head: str | None
+    heads: tuple[str, ...]
     converted_parameters: int
     total_parameters: int
 
@@ -28,7 +28,7 @@ class Report:
         count = f"{len(self.converted)} of {len(self.converted) + len(self.skipped)}"
         lines = [f"Converted {count} Linear layers, holding {share:.1%} of the parameters."]
         lines += summarize(self.converted, "converted, ") + summarize(self.skipped, "skipped, ")
-        lines.append(f"  output head: {'none found' if self.head is None else _shown(self.head)}")
+        lines.append(f"  output head: {', '.join(map(_shown, self.heads)) or 'none found'}")
         return "\n".join(lines)
 
 

@@ -28,7 +28,8 @@ class Encoding:
 class Operand(NamedTuple):
     """Codes and block scales are uint8, since compilers mishandle the 8-bit float dtypes at op boundaries.
 
-    Block scales keep the orientation of the source: [lines, blocks] for rows, [blocks, lines] for columns.
+    Block scales keep the orientation of the source: [lines, blocks] for rows, [blocks, lines] for columns. They
+    are stored flat, or a compiled graph would hold only for counts on one side of a single block.
     """
 
     data: torch.Tensor
@@ -53,7 +54,7 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
         return Operand(data, x.new_empty(lines, dtype=torch.float32), encoding)
     if encoding.decoded:
         return Operand(data, None, encoding)
-    return Operand(data, x.new_empty((blocks, lines) if columns else (lines, blocks), dtype=torch.uint8), encoding)
+    return Operand(data, x.new_empty(lines * blocks, dtype=torch.uint8), encoding)
 
 
 Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,7 @@ class QuantizedTensor:
     """
 
     _codes: torch.Tensor
-    _scale_bytes: torch.Tensor
+    _scale_bytes: torch.Tensor  # flat, as the ops pass it
     format: str
     dim: int
 
@@ -36,7 +37,8 @@ class QuantizedTensor:
     @property
     def scale(self) -> torch.Tensor:
         """The scales: contiguous float8_e8m0fnu, in the source's shape with `dim` counting blocks."""
-        return self._scale_bytes.view(torch.float8_e8m0fnu)
+        shape = _scale_shape(self._codes.shape, self.format, self.dim)
+        return self._scale_bytes.view(shape).view(torch.float8_e8m0fnu)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Each element times its block's scale."""
@@ -47,6 +49,11 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         shape, device = list(self._codes.shape), self._codes.device
         return f"QuantizedTensor(format={self.format!r}, shape={shape}, dim={self.dim}, device='{device}')"
+
+
+def _scale_shape(shape: Sequence[int], format: str, dim: int) -> tuple[int, ...]:
+    block = FORMATS[format].block
+    return (*shape[:dim], (shape[dim] + block - 1) // block, *shape[dim + 1 :])
 
 
 @functools.cache
@@ -70,6 +77,7 @@ def _fake(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns
 
 
 def _dequantize(codes: torch.Tensor, scale: torch.Tensor, format: str, dim: int) -> torch.Tensor:
+    scale = scale.view(_scale_shape(codes.shape, format, dim))
     values = reference.dequantize(codes.movedim(dim, -1), scale.movedim(dim, -1), _encoding(format, "up"))
     return _fake_dequantize(codes).copy_(values.movedim(-1, dim))
 
@@ -99,10 +107,6 @@ def _check(x: torch.Tensor, format: str, scale_rounding: str) -> None:
         raise ValueError("x must have at least one dimension; got a scalar")
 
 
-def _rows_as(x: torch.Tensor, codes: torch.Tensor, scale: torch.Tensor, format: str) -> QuantizedTensor:
-    return QuantizedTensor(codes.view(x.shape), scale.view(*x.shape[:-1], scale.shape[-1]), format, x.dim() - 1)
-
-
 def quantize(x: torch.Tensor, format: str, dim: int = -1, *, scale_rounding: str = "up") -> QuantizedTensor:
     """Quantize x in blocks along `dim`. The last block may be short.
 
@@ -118,12 +122,13 @@ def quantize(x: torch.Tensor, format: str, dim: int = -1, *, scale_rounding: str
     dim %= x.dim()
     if dim == x.dim() - 1:
         codes, scale = _quantize_matrix(as_matrix(x), format, scale_rounding, True, False)
-        return _rows_as(x, codes, scale, format)
+        return QuantizedTensor(codes.view(x.shape), scale, format, dim)
     leading = x.movedim(dim, 0)
-    rest = leading.shape[1:]
-    parts = _quantize_matrix(leading.reshape(x.shape[dim], math.prod(rest)), format, scale_rounding, False, True)
-    codes, scale = (part.view(part.shape[0], *rest).movedim(0, dim).contiguous() for part in parts)
-    return QuantizedTensor(codes, scale, format, dim)
+    matrix = leading.reshape(x.shape[dim], math.prod(leading.shape[1:]))
+    codes, scale = _quantize_matrix(matrix, format, scale_rounding, False, True)
+    if dim > 0:
+        scale = scale.view(_scale_shape(leading.shape, format, 0)).movedim(0, dim).flatten()
+    return QuantizedTensor(codes.view(leading.shape).movedim(0, dim).contiguous(), scale, format, dim)
 
 
 def quantize_both(
@@ -138,4 +143,5 @@ def quantize_both(
     row_codes, row_scale, column_codes, column_scale = _quantize_matrix(
         as_matrix(x), format, scale_rounding, True, True
     )
-    return _rows_as(x, row_codes, row_scale, format), QuantizedTensor(column_codes, column_scale, format, 0)
+    rows = QuantizedTensor(row_codes.view(x.shape), row_scale, format, x.dim() - 1)
+    return rows, QuantizedTensor(column_codes, column_scale, format, 0)

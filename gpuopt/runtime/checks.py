@@ -19,7 +19,8 @@ def check_float_tensor(argument: str, value: object) -> None:
     if value.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{argument} must be bfloat16, float16 or float32; got {value.dtype}")
     if value.is_nested or value.layout != torch.strided:
-        kind = "a nested tensor" if value.is_nested else value.layout
+        nested = "a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)"
+        kind = nested if value.is_nested else value.layout
         raise TypeError(f"{argument} must be a dense tensor; got {kind}")
     # By name, since importing DTensor takes a second and some builds lack it.
     if type(value).__name__ == "DTensor":

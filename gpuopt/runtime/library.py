@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 _library = torch.library.Library("gpuopt", "DEF")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
@@ -24,11 +24,12 @@ def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[.
 
 
 def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
-    """True if no compiler, tracer, dispatch mode or tensor subclass needs to see an op."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    """True if no compiler, tracer, dispatch mode or subclass needs to see an op, and memory holds the values."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return False
-    for tensor in tensors:  # noqa: SIM110, a generator would double the time
-        if type(tensor) not in _PLAIN_TYPES:
+    for tensor in tensors:
+        # Autograd makes tensors whose negation, or whose zeros, only the dispatcher spells out.
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()):
             return False
     return True
 
@@ -39,7 +40,10 @@ def refuse_transforms(name: str) -> None:
         raise NotImplementedError(f"{name} does not support torch.func transforms or forward-mode AD; use backward()")
 
 
-def refuse_double_backward(name: str) -> None:
-    """Raise in a backward that is being recorded, whose result would otherwise pass for a constant."""
+def refuse_unusual_backward(name: str, grad: torch.Tensor) -> None:
+    """Raise in a backward that is batched, or that is being recorded, when its result would pass for a constant."""
     if torch.is_grad_enabled():
         raise NotImplementedError(f"{name} does not support double backward; got create_graph=True")
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad):
+        raise NotImplementedError(f"{name} does not support batched gradients; got is_grads_batched or vectorize")
+    refuse_transforms(name)

@@ -59,22 +59,30 @@ def test_a_linear_registered_twice_stays_shared_and_answers_to_both_names():
 
 def test_a_lone_linear_is_not_a_head():
     model = nn.Linear(8, 8)
-    assert convert(model).head is None and isinstance(model, MXLinear)
+    assert convert(model).heads == () and isinstance(model, MXLinear)
 
 
 def test_the_head_is_declared_or_else_tied_or_else_last():
     model = make()
     model.blocks[0].add_module("tied", nn.Linear(32, 50))
     model.blocks[0].tied.weight = model.embed.weight
-    assert convert(model, skip="blocks.1").head == "blocks.0.tied"
+    assert convert(model, skip="blocks.1").heads == ("blocks.0.tied",)
     assert isinstance(model.head, MXLinear) and model.blocks[0].tied.weight is model.embed.weight
     model.get_output_embeddings = lambda: model.blocks[1].up
-    assert convert(nn.ModuleDict({"wrapped": model})).head == "wrapped.blocks.1.up"
+    assert convert(nn.ModuleDict({"wrapped": model})).heads == ("wrapped.blocks.1.up",)
+
+
+def test_each_model_in_a_container_keeps_its_head():
+    models = nn.ModuleDict({"policy": make(), "reference": make()})
+    for model in models.values():
+        model.get_output_embeddings = lambda model=model: model.head
+    report = convert(models)
+    assert report.heads == tuple(report.skipped) == ("policy.head", "reference.head")
 
 
 def test_the_head_on_request_is_still_named():
     report = convert(make(), include_head=True)
-    assert report.head == "head" and "head" in report.converted and not report.skipped
+    assert report.heads == ("head",) and "head" in report.converted and not report.skipped
 
 
 @pytest.mark.parametrize(
@@ -95,13 +103,18 @@ def test_what_cannot_be_converted_is_reported():
     class Custom(nn.Linear):
         pass
 
-    patched = nn.Linear(8, 8)
+    class Packed(torch.Tensor):
+        pass
+
+    patched, packed = nn.Linear(8, 8), nn.Linear(8, 8)
+    packed.weight = nn.Parameter(torch.ones(8, 8).as_subclass(Packed))
     patched.forward = lambda x: x
     layers = {
         "subclass": Custom(8, 8),
         "Parametrized": nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
         "LazyLinear": nn.LazyLinear(8),
         "replaced": patched,
+        "Packed": packed,
         "float64": nn.Linear(8, 8, dtype=torch.float64),
         "already": MXLinear(8, 8),
         "min_features": nn.Linear(8, 4),
@@ -140,7 +153,9 @@ def test_a_model_without_linears():
 
 def test_pytorchs_encoder_stays_quantized_in_evaluation(monkeypatch):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).eval()
+    passing_hook = encoder.layers[0].linear1.register_forward_pre_hook(lambda *_: None)
     report = convert(encoder, include_head=True)
+    passing_hook.remove()
     assert "MultiheadAttention" in report.skipped["layers.0.self_attn.out_proj"]
     calls = []
     monkeypatch.setattr(products, "forward", lambda *args, f=products.forward: calls.append(1) or f(*args))
@@ -154,7 +169,7 @@ def test_a_hugging_face_model_trains_compiled():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, use_cache=False, **sizes))
     report = gpuopt.convert(model)
-    assert report.head == "lm_head" and len(report.converted) == 7
+    assert report.heads == ("lm_head",) and len(report.converted) == 7
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
     optimizer, tokens, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), torch.arange(50)[None], []
     for _ in range(10):

@@ -1,4 +1,4 @@
-"""`MXLinear` under FSDP2 and tensor parallelism, on two gloo processes."""
+"""`MXLinear` under DDP, FSDP2 and tensor parallelism, on two gloo processes."""
 
 import copy
 
@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from gpuopt import MXLinear
+from gpuopt import MXLinear, convert
 
 
 def make(layer):
@@ -54,11 +54,20 @@ def worker(rank, folder):
 
     with pytest.raises(TypeError, match="got a DTensor"):
         parallelize_module(MXLinear(64, 96), mesh, ColwiseParallel())(torch.randn(8, 64))
+    with pytest.raises(ValueError, match="tensor subclass"):
+        convert(parallelize_module(nn.Linear(64, 96), mesh, ColwiseParallel()))
+    assert list(convert(shard(make(nn.Linear), mesh), include_head=True).converted) == ["2"]
+
+    batches = torch.randn(2, 32, 64)
+    expected = torch.autograd.grad(sum(whole(batch).sum() for batch in batches) / 2, whole[0].weight)
+    replicated = nn.parallel.DistributedDataParallel(whole)
+    replicated(batches[rank]).sum().backward()
+    torch.testing.assert_close(whole[0].weight.grad, expected[0])
     dist.destroy_process_group()
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no distributed package")
-def test_fsdp_tracks_one_process_and_tensor_parallelism_is_refused(tmp_path, monkeypatch):
+def test_data_parallelism_tracks_one_process_and_tensor_parallelism_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(worker, args=(tmp_path,), nprocs=2)

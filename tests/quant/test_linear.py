@@ -51,6 +51,21 @@ def test_any_layout_gives_the_same_bits(device, recipe):
     assert_linear(x.view(4, 10, 64).transpose(0, 1), weight, None, dy.view(4, 10, 32).transpose(0, 1), recipe)
 
 
+@pytest.mark.parametrize("requantize", [False, True])
+def test_lazily_negated_tensors(device, requantize):
+    """Autograd makes these when a complex conjugate follows the layer."""
+    tensors, recipe = problem(device), Recipe(requantize_weight=requantize)
+    for which in range(4):
+        lazy = [(-tensor)._neg_view() if place == which else tensor for place, tensor in enumerate(tensors)]
+        assert_same(run(*lazy, recipe), run(*tensors, recipe))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    x, weight, _, _ = problem(device)
+    gpuopt.mx_linear(x, weight.requires_grad_()).sgn().sum().backward()
+    assert_same(weight.grad, torch.zeros_like(weight))
+
+
 def test_the_stride_zero_gradient_of_a_sum(device, recipe):
     x, weight, bias, dy = problem(device)
     assert_same(run(x, weight, bias, dy.new_ones(()).expand_as(dy), recipe), run(x, weight, bias, dy * 0 + 1, recipe))

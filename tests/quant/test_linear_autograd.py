@@ -93,6 +93,12 @@ def test_double_backward_raises():
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+def test_batched_gradients_raise():
+    x, weight, _, _ = problem("cpu", 2, 3, 4)
+    with pytest.raises(NotImplementedError, match="batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: gpuopt.mx_linear(x, weight), x, vectorize=True)
+
+
 def with_dual(f, x):
     with torch.no_grad(), forward_ad.dual_level():
         return f(forward_ad.make_dual(x, x))

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from gpuopt import Recipe
@@ -55,7 +56,7 @@ def test_opcheck(real_device, recipe, shape, copy_x, copy_weight):
     torch.library.opcheck(forward_op, (*(tensor.detach().requires_grad_() for tensor in (x, weight, bias)), *options))
     _, *copies = forward_op(x, weight, bias, *options)
     saved = [*(copies[:2] if copy_x else (x, None)), *(copies[2:] if copy_weight else (weight, None))]
-    torch.library.opcheck(backward_op, (dy, saved, text, shape[1], torch.float32, torch.bfloat16, None))
+    torch.library.opcheck(backward_op, (dy, *saved, text, shape[1], torch.float32, torch.bfloat16, None))
 
 
 def test_inductor_gives_the_same_bits_at_any_token_count(real_device, recipe):
@@ -64,7 +65,7 @@ def test_inductor_gives_the_same_bits_at_any_token_count(real_device, recipe):
     for tokens in (70, 33, 64, 31, 129, 17, 200):
         tensors = problem(real_device, tokens, 72, 2880)
         assert_same(run(*tensors, recipe, compiled), run(*tensors, recipe))
-    assert counter.frame_count <= 3  # the first count, any that make one block, and all the others
+    assert counter.frame_count == 2  # once for the first count, once for all the others
 
 
 @pytest.mark.parametrize("recipe", [Recipe(), Recipe(requantize_weight=True), Recipe(forward=None, weight_grad=None)])
@@ -77,6 +78,26 @@ def test_compiled_under_autocast_with_an_in_place_op(real_device, recipe):
     tensors = (x.view(7, 10, 96), weight, None, dy.view(7, 10, 48).bfloat16())
     compiled = torch.compile(linear, fullgraph=True, backend="aot_eager")
     assert_same(run(*tensors, recipe, compiled), run(*tensors, recipe, linear))
+
+
+def test_an_export_serves_any_token_count(recipe):
+    layer = gpuopt.MXLinear(40, 72, recipe=recipe)
+    exported = torch.export.export(layer, (torch.randn(70, 40),), dynamic_shapes=({0: torch.export.Dim("tokens")},))
+    for tokens in (5, 200):
+        x = torch.randn(tokens, 40)
+        assert_same(exported.module()(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_trains():
+    layer, x = gpuopt.MXLinear(40, 72), torch.randn(5, 40)
+    assert_same(*(torch.autograd.grad(run(x).sum(), layer.weight) for run in (torch.jit.trace(layer, x), layer)))
+
+
+def test_flops_are_counted_as_for_nn_linear():
+    with FlopCounterMode(display=False) as counter:
+        run(*problem("cpu"), "mxfp8")
+    assert counter.get_total_flops() == 3 * 2 * 70 * 96 * 48
 
 
 def test_compiled_graphs_hold_only_the_versioned_ops():

@@ -104,7 +104,7 @@ def test_column_blocks_run_through_leading_dimensions(device):
 def test_any_layout(device):
     x = problem(device, 48, 80)[0]
     expected = [raw(copy) for copy in gpuopt.quantize_both(x, "mxfp8")]
-    for other in layouts(x):
+    for other in (*layouts(x), (-x)._neg_view()):
         assert_same([raw(copy) for copy in gpuopt.quantize_both(other, "mxfp8")], expected)
 
 

@@ -56,7 +56,9 @@ def dequantize(codes: torch.Tensor, scale: torch.Tensor, encoding: Encoding) -> 
 def decode(columns: Operand) -> torch.Tensor:
     """A column copy's values in bfloat16."""
     assert columns.scale is not None
-    return dequantize(columns.data, columns.scale.t(), columns.encoding).bfloat16().contiguous()
+    (lines, length), encoding = columns.data.shape, columns.encoding
+    scale = columns.scale if encoding.folded else columns.scale.view(length // encoding.format.block, lines).t()
+    return dequantize(columns.data, scale, encoding).bfloat16().contiguous()
 
 
 def _copy(x: torch.Tensor, encoding: Encoding, columns: bool) -> Operand:
@@ -77,7 +79,7 @@ def _copy(x: torch.Tensor, encoding: Encoding, columns: bool) -> Operand:
     copy = allocate(x, encoding, columns=columns)
     copy.data.copy_(data)
     if copy.scale is not None:
-        copy.scale.copy_(scale.t() if columns else scale)
+        copy.scale.copy_((scale.t() if columns else scale).flatten())
     return copy
 
 

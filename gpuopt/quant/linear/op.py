@@ -3,17 +3,19 @@
 Both run the same products and the same backward. The direct way spares the dispatcher's host time.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.quant.linear import products
 from gpuopt.quant.linear.products import Saved
 from gpuopt.quant.operand import Operand, allocate, as_matrix
 from gpuopt.quant.recipe import Recipe, from_text, to_text
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import define_op, is_plain_eager, refuse_double_backward
+from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 
 Tensor = torch.Tensor
 
@@ -42,27 +44,40 @@ def _fake_forward(
 
 def _run_backward(
     dy: Tensor,
-    saved: Sequence[Tensor | None],
+    x_data: Tensor | None,
+    x_scale: Tensor | None,
+    w_data: Tensor | None,
+    w_scale: Tensor | None,
     recipe: str,
     in_features: int,
     x_dtype: torch.dtype | None,
     w_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    dtypes = (x_dtype, w_dtype, bias_dtype)
-    grads = products.backward(dy, Saved(*saved[:2]), Saved(*saved[2:]), from_text(recipe), in_features, dtypes)
+    x, weight, dtypes = Saved(x_data, x_scale), Saved(w_data, w_scale), (x_dtype, w_dtype, bias_dtype)
+    grads = products.backward(dy, x, weight, from_text(recipe), in_features, dtypes)
     return [grad for grad in grads if grad is not None]
 
 
-def _fake_backward(
-    dy: Tensor, saved: Sequence[Tensor | None], recipe: str, in_features: int, *dtypes: torch.dtype | None
-) -> list[Tensor]:
+def _fake_backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    in_features, *dtypes = arguments[-4:]
     shapes = ((*dy.shape[:-1], in_features), (dy.shape[-1], in_features), (dy.shape[-1],))
     return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True) if dtype is not None]
 
 
 forward_op = define_op("mx_linear", 1, _run_forward, _fake_forward)
 backward_op = define_op("mx_linear_backward", 1, _run_backward, _fake_backward)
+
+
+@register_flop_formula(forward_op.overloadpacket)
+def _forward_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula(backward_op.overloadpacket)
+def _backward_flops(dy: torch.Size, *arguments: Any, **_: Any) -> int:
+    in_features, x_dtype, w_dtype, _ = arguments[-4:]
+    return 2 * math.prod(dy) * in_features * ((x_dtype is not None) + (w_dtype is not None))
 
 
 def _save(
@@ -90,14 +105,14 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 
 def _backward(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    refuse_double_backward("mx_linear")
     if dy is None:
         return (None,) * 7
+    refuse_unusual_backward("mx_linear", dy)
     saved = ctx.saved_tensors
     if is_plain_eager(dy, *saved):
         grads = products.backward(dy, Saved(*saved[:2]), Saved(*saved[2:]), ctx.recipe, ctx.in_features, ctx.dtypes)
     else:
-        made = iter(backward_op(dy, saved, to_text(ctx.recipe), ctx.in_features, *ctx.dtypes))
+        made = iter(backward_op(dy, *saved, to_text(ctx.recipe), ctx.in_features, *ctx.dtypes))
         grads = tuple(None if dtype is None else next(made) for dtype in ctx.dtypes)  # type: ignore[assignment]
     return *grads, None, None, None, None
 
@@ -119,7 +134,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
 ) -> Tensor:
     """Y in `dtype`, from checked arguments, making only the column copies that some gradient will read."""
-    training = torch.is_grad_enabled()
+    training = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace must not depend on the grad mode
     copy_x = training and weight.requires_grad and recipe.weight_grad is not None
     copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
     if not is_plain_eager(x, weight, bias):
