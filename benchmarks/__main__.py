@@ -19,11 +19,11 @@ BENCHMARKS = {
     for run in (
         linear.host,
         linear.linear,
-        linear.break_even,
-        linear.memory,
         kernels.casts,
         kernels.matmuls,
         kernels.accumulation,
+        linear.memory,
+        linear.break_even,
     )
 }
 

@@ -48,7 +48,7 @@ def linear() -> Iterator[Row]:
     """Forward + backward without a bias. The error is the worst of Y, dX and dW against bf16's."""
     for shape in SHAPES:
         steps, errors = checked_steps(OURS + PEERS, shape)
-        seconds = wall_seconds(steps)
+        seconds = wall_seconds(steps, seconds=0.4)  # long enough for the card to settle at its power limit
         for name, found in seconds.items():
             figures = {"ms": round(found * 1e3, 3), "x bf16": round(seconds["bf16"] / found, 3)}
             yield {"shape": label(shape), "layer": name, **figures, "error": round(errors[name], 3)}

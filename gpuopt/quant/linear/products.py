@@ -45,13 +45,13 @@ class Saved(NamedTuple):
 @functools.cache
 def choose_encodings(device: Device, recipe: Recipe) -> Encodings:
     path = choose_path(device, recipe)
-    operands = [
+    x_rows, w_rows, dy_rows, w_columns, dy_columns, x_columns = (
         None if name is None else Encoding(FORMATS[name], folded=path.folded, decoded=path.decoded)
         for formats in (recipe.forward, recipe.input_grad, recipe.weight_grad)
         for name in formats or (None, None)
-    ]
-    saved = [None if columns is None else replace(columns, decoded=False) for columns in (operands[5], operands[3])]
-    return Encodings(*operands, *saved)
+    )
+    x_saved, w_saved = (None if copy is None else replace(copy, decoded=False) for copy in (x_columns, w_columns))
+    return Encodings(x_rows, w_rows, dy_rows, w_columns, dy_columns, x_columns, x_saved, w_saved)
 
 
 def forward(
