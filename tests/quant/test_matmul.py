@@ -38,24 +38,24 @@ def multiply(a, b, folded, dtype, bias=None, formats=("mxfp8", "mxfp8")):
     return first
 
 
+def assert_multiplies(a, b, folded, dtype, bias=None, formats=("mxfp8", "mxfp8")):
+    found = multiply(a, b, folded, dtype, bias, formats)
+    left, right = rounded(a, formats[0], folded), rounded(b, formats[1], folded)
+    assert_product(found, left, right, bias, uses_fp8_cores(a.device, folded))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("folded", [False, True])
 def test_ragged_edges(forced, folded, dtype):
     for shape in [(1, 1, 8), (131, 290, 264), (65, 513, 120)]:
         a, b, bias, _ = problem(forced, *shape, dtype)
-        found = multiply(a, b, folded, dtype, bias)
-        assert_product(
-            found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded)
-        )
+        assert_multiplies(a, b, folded, dtype, bias)
 
 
 @pytest.mark.parametrize("formats", [("mxfp8-e5m2", "mxfp8"), ("mxfp8", "mxfp8-e5m2")])
 def test_mixed_elements(forced, formats):
     a, b, _, _ = problem(forced)
-    found = multiply(a, b, True, torch.bfloat16, formats=formats)
-    assert_product(
-        found, rounded(a, formats[0], True), rounded(b, formats[1], True), None, uses_fp8_cores(forced, True)
-    )
+    assert_multiplies(a, b, True, torch.bfloat16, formats=formats)
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -64,10 +64,7 @@ def test_several_tiles_per_program(forced, folded):
         pytest.skip("too large for the interpreter")
     for length in (32, 256, 700, 1024):
         a, b, bias, _ = problem(forced, 4500, length, 3000)
-        found = multiply(a, b, folded, torch.bfloat16, bias)
-        assert_product(
-            found, rounded(a, folded=folded), rounded(b, folded=folded), bias, uses_fp8_cores(forced, folded)
-        )
+        assert_multiplies(a, b, folded, torch.bfloat16, bias)
 
 
 @pytest.mark.parametrize("mean", [0, 1, 3])
