@@ -16,10 +16,19 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 
 from gpuopt.runtime import device as devices  # noqa: E402
+from gpuopt.runtime import memory  # noqa: E402
 from tests import interpreter  # noqa: E402
 
 if INTERPRETING and devices.HAS_TRITON:
     interpreter.correct_low_precision()
+
+
+def _poisoned(shape, strides, dtype, allocate=memory._empty_strided_cuda):
+    """This allocator skips the filling that deterministic mode asks of the others."""
+    return allocate(shape, strides, dtype).fill_(float("nan") if dtype.is_floating_point else 255)
+
+
+memory._empty_strided_cuda = _poisoned
 
 GPU = pytest.mark.gpu
 TIERS = ["reference", "interpreter", pytest.param("gpu", marks=GPU)]

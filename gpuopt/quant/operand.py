@@ -1,12 +1,12 @@
 """A quantized copy of a matrix, as casts write it and matmuls read it."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from gpuopt.quant.formats import Format
+from gpuopt.runtime.memory import empty
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +37,6 @@ class Operand(NamedTuple):
     encoding: Encoding
 
 
-def as_matrix(x: torch.Tensor) -> torch.Tensor:
-    """Leading dimensions merged into one, without a copy where the strides allow."""
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
 def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     """Room for a copy of matrix x."""
     height, width = x.shape
@@ -49,12 +44,12 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     block = encoding.format.block
     blocks = (length + block - 1) // block
     shape = (lines, blocks * block) if encoding.for_matmul else (height, width)
-    data = x.new_empty(shape, dtype=torch.bfloat16 if encoding.decoded else torch.uint8)
+    data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:
-        return Operand(data, x.new_empty(lines, dtype=torch.float32), encoding)
+        return Operand(data, empty(x, (lines,), torch.float32), encoding)
     if encoding.decoded:
         return Operand(data, None, encoding)
-    return Operand(data, x.new_empty(lines * blocks, dtype=torch.uint8), encoding)
+    return Operand(data, empty(x, (lines * blocks,), torch.uint8), encoding)
 
 
 Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums

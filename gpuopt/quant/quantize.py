@@ -9,10 +9,11 @@ import torch
 
 from gpuopt.quant.cast import cast, reference
 from gpuopt.quant.formats import FORMATS, SCALE_ROUNDINGS, get_format
-from gpuopt.quant.operand import Encoding, Operand, allocate, as_matrix
+from gpuopt.quant.operand import Encoding, Operand, allocate
 from gpuopt.runtime.checks import FLOAT_DTYPES, check_choice, check_float_tensor
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager
+from gpuopt.runtime.memory import as_matrix
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,6 +5,7 @@ Everywhere else, and whenever a call differs from the one that was compiled, ker
 """
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,18 +16,14 @@ from triton.runtime import driver
 from gpuopt.runtime.device import triton_release
 
 _RELEASE = (3, 6)
+_ALIGNMENT = 16  # Triton specializes a kernel on whether each address is a multiple of this
 
 Tensors = Sequence[torch.Tensor | None]
 Launcher = Callable[[Tensors], bool]  # returns False, having launched nothing, if it does not apply
 
 
-def _aligned_addresses(tensors: Tensors) -> list[Any] | None:
-    """The tensors' addresses, or None if one is off the 16 bytes that Triton specializes a kernel on."""
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    for address in addresses:
-        if address & 15:
-            return None
-    return addresses
+def _addresses(tensors: Tensors) -> list[Any]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def _tensor_map_arguments(descriptor: Any, metadata: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -41,10 +38,10 @@ def _tensor_map_arguments(descriptor: Any, metadata: dict[str, Any]) -> tuple[tu
 
 
 def bind(
-    compiled: Any, programs: int, tensors: Tensors, descriptors: Sequence[Any], scalars: Sequence[int]
+    compiled: Any, programs: int, tensors: Tensors, descriptors: Sequence[Any], scalars: Sequence[Any]
 ) -> Launcher | None:
     """A launcher that repeats the launch just made, on other tensors of the same kind. It keeps no tensor alive."""
-    if triton_release() != _RELEASE or _aligned_addresses(tensors) is None:
+    if triton_release() != _RELEASE or math.gcd(_ALIGNMENT, *_addresses(tensors)) != _ALIGNMENT:
         return None
     run = compiled.run
     if run.global_scratch_size or run.profile_scratch_size:
@@ -62,13 +59,16 @@ def bind(
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def relaunch(tensors: Tensors) -> bool:
-        arguments = _aligned_addresses(tensors)
-        if arguments is None or current_device() != device or getattr(knobs.runtime.launch_enter_hook, "calls", True):
+        arguments = _addresses(tensors)
+        hooked = getattr(knobs.runtime.launch_enter_hook, "calls", True)
+        if hooked or math.gcd(_ALIGNMENT, *arguments) != _ALIGNMENT or current_device() != device:
             return False
-        leading: list[Any] = []
-        for address, (encoding, sizes) in zip(arguments, maps, strict=False):
-            leading += (encode(address, *encoding), *sizes)
-        launch(programs, 1, 1, current_stream(device), *head, *leading, *arguments[len(maps) :], *tail)
+        if maps:
+            leading: list[Any] = []
+            for address, (encoding, sizes) in zip(arguments, maps, strict=False):
+                leading += (encode(address, *encoding), *sizes)
+            arguments[: len(maps)] = leading
+        launch(programs, 1, 1, current_stream(device), *head, *arguments, *tail)
         return True
 
     return relaunch

@@ -5,11 +5,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from triton import cdiv
 
 from gpuopt.runtime import direct
 
 # Launchers keep this many shapes each. A shape that has dropped out is planned again, not compiled again.
 PLANS_KEPT = 4096
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a matrix that a program holds at once."""
+
+    height: int
+    width: int
+    warps: int
+    registers: int | None = None  # a cap for each thread, which lets more tiles be in flight
+
+    def programs(self, height: int, width: int) -> int:
+        return cdiv(height, self.height) * cdiv(width, self.width)
+
+    def constants(self, **others: object) -> dict[str, object]:
+        return dict(others, HEIGHT=self.height, WIDTH=self.width, num_warps=self.warps, maxnreg=self.registers)
 
 
 @dataclass(eq=False)
@@ -22,14 +39,14 @@ class Launch:
 
     kernel: Any
     programs: int
-    scalars: Sequence[int]
+    scalars: Sequence[Any]
     constants: dict[str, Any]
     # Turns each of the leading tensors into the TMA descriptor that the kernel takes in its place.
     descriptors: Sequence[Callable[..., Any]] = ()
     _direct: direct.Launcher | None = field(default=None, init=False, repr=False)
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
-        if self.programs == 0 or (self._direct is not None and self._direct(tensors)):
+        if (self._direct is not None and self._direct(tensors)) or self.programs == 0:
             return
         descriptors = [describe(tensor) for describe, tensor in zip(self.descriptors, tensors, strict=False)]
         with torch.cuda.device_of(next(tensor for tensor in tensors if tensor is not None)):

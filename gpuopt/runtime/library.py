@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from gpuopt.runtime.memory import PLAIN_TYPES
+
 _library = torch.library.Library("gpuopt", "DEF")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
@@ -29,9 +30,14 @@ def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
         return False
     for tensor in tensors:
         # Autograd makes tensors whose negation, or whose zeros, only the dispatcher spells out.
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()):
             return False
     return True
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only serves the transforms that callers have refused."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def refuse_transforms(name: str) -> None:

@@ -23,6 +23,21 @@ def inside(rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.ten
 
 
 @triton.jit
+def load_tile(
+    source: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """A tile in float32, with zeros where it is not `present`."""
+    return tl.load(source + offsets(rows, columns, strides[0], strides[1]), present, 0.0).to(tl.float32)
+
+
+@triton.jit
+def tile_at(index: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """The row and column of the index-th tile, in reading order."""
+    across = tl.cdiv(width, WIDTH).to(tl.int32)
+    return index // across, index % across
+
+
+@triton.jit
 def locate(index: tl.tensor, down: tl.tensor, across: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     """The row and column of the index-th tile in a down x across grid.
 

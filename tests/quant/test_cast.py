@@ -9,6 +9,9 @@ from gpuopt.quant.operand import Encoding
 from gpuopt.runtime.device import describe
 from tests.oracle import DTYPES, assert_product, assert_same, layouts, problem, rounded
 
+pytest.importorskip("triton")
+from gpuopt.quant.cast import launcher
+
 ENCODINGS = {
     (format, folded, decoded): Encoding(FORMATS[format], folded=folded, decoded=decoded)
     for format in FORMATS
@@ -16,6 +19,19 @@ ENCODINGS = {
     for decoded in (False, True)
 }
 PUBLIC = Encoding(FORMATS["mxfp8"], for_matmul=False)
+
+
+@pytest.fixture(autouse=True, params=["tiles", "strips"])
+def _either_way_to_fold(request, monkeypatch):
+    """Folded casts go through each of their kernels, whatever the size."""
+    arguments = request.node.callspec.params
+    encoding = arguments.get("encoding") or ENCODINGS.get(arguments.get("key"))
+    if request.param == "strips" and not arguments.get("folded", encoding is None or encoding.folded):
+        pytest.skip("only folded casts go by strips")
+    monkeypatch.setattr(launcher, "in_one_launch", lambda *shape: request.param == "strips")
+    launcher._plan_cast.cache_clear()
+    yield
+    launcher._plan_cast.cache_clear()
 
 
 def assert_cast(x, rows, columns, sum_dtype=None):
@@ -54,6 +70,7 @@ def test_each_set_of_copies_matches_the_reference(device, wanted, folded, dtype)
 def test_any_layout_matches_the_reference(device, folded):
     encoding = ENCODINGS["mxfp8", folded, not folded]
     x = problem(device, 48, 80)[0]
+    assert_cast(problem(device, 290, 530)[0], encoding, encoding, torch.float32)
     for other in (*layouts(x), x[:1].expand(48, 80), x[:, :1].expand(48, 80)):
         assert_cast(other, encoding, encoding, torch.float32)
 

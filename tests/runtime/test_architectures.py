@@ -23,7 +23,7 @@ def test_compiles(capability):
     kernels = json.loads(done.stdout.splitlines()[-1])
 
     shared, instruction = CARDS[capability]
-    expected = {"clear_scales", "line_scales", "cast", "finish_sums", "decode", "matmul"} | (
+    expected = {"clear_scales", "line_scales", "cast", "fold_strips", "finish_sums", "decode", "matmul"} | (
         {"fp8", "bf16"} if capability == 90 else set()
     )
     assert {kernel["name"].removesuffix("_kernel") for kernel in kernels} == expected
@@ -38,5 +38,5 @@ def test_compiles(capability):
             assert all(("e4m3" in name or "f8" in name) == kernel["fp8"] for name in kernel["mma"]), kernel
         if kernel["name"] == "matmul_kernel":
             assert kernel["adds_in_loop"] == kernel["fp8"], kernel  # FP8 partial sums move to float32 at each step
-        if kernel["name"] in ("line_scales_kernel", "cast_kernel"):
+        if kernel["name"] in ("line_scales_kernel", "cast_kernel", "fold_strips_kernel"):
             assert kernel["wide_loads"], kernel

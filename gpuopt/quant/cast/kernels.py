@@ -8,14 +8,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.quant.cast.rounding import decode, encode, magnitude, scale_bits, scale_byte, scale_inverse, scale_value
-from gpuopt.runtime.tiles import inside, offsets, span
-
-
-@triton.jit
-def _tile_at(index: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """The row and column of the index-th tile, in reading order."""
-    across = tl.cdiv(width, WIDTH).to(tl.int32)
-    return index // across, index % across
+from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 
 @triton.jit(do_not_specialize=["height", "width"])
@@ -58,7 +51,7 @@ def line_scales_kernel(
     Tiles go last to first: the end of x is what its producer left in the cache, and the start is what the
     cast that follows reads first.
     """
-    i, j = _tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
+    i, j = tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
     rows, columns = span(i, HEIGHT), span(j, WIDTH)
     places = offsets(rows, columns, row_stride, column_stride)
     sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
@@ -134,7 +127,7 @@ def cast_kernel(
     Block scales are found and written here; folded ones are read. The tile is whole blocks both ways, and small,
     so that many are in flight on each processor while others are computing.
     """
-    i, j = _tile_at(tl.program_id(0), width, WIDTH)
+    i, j = tile_at(tl.program_id(0), width, WIDTH)
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
     # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
     order = tl.arange(0, HEIGHT)
@@ -152,22 +145,74 @@ def cast_kernel(
         tl.store(partial_sums + i.to(tl.int64) * width + columns, tl.sum(tile, 0), columns < width)
 
 
-@triton.jit(do_not_specialize=["height"])
-def finish_sums_kernel(
-    partial_sums: tl.tensor,
+@triton.jit
+def _fold_strip(
+    x: tl.tensor,
+    strides: tl.tuple,
+    data: tl.tensor,
+    scale: tl.tensor,
     sums: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    i: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    ENCODING: tl.constexpr,
+    NATIVE: tl.constexpr,
+    LINES: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
-    """Read the cast's float32 column sums, a row per tile, and write their totals. The order is fixed."""
-    columns = span(tl.program_id(0), WIDTH)
-    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for start in range(0, height, HEIGHT):
-        rows = start + tl.arange(0, HEIGHT)
-        total += tl.load(partial_sums + offsets(rows, columns, width, 1), inside(rows, columns, height, width), 0.0)
-    tl.store(sums + columns, tl.sum(total, 0), columns < width)
+    """Write the folded copy and the sums of the i-th strip of whole lines, each if asked."""
+    lines = span(i, LINES)
+    largest, total = tl.zeros((LINES, STEPS), tl.int32), tl.zeros((LINES, STEPS), tl.float32)
+    for start in range(0, length, STEPS):
+        steps = start + tl.arange(0, STEPS)
+        tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
+        largest, total = tl.maximum(largest, magnitude(tile)), total + tile
+    if sums is not None:
+        tl.store(sums + lines, tl.sum(total, 1), lines < count)
+    if ENCODING is not None:
+        tl.store(scale + lines, scale_value(scale_byte(tl.max(largest, 1), ENCODING)), lines < count)
+        tl.debug_barrier()  # other threads read the scales back
+        for start in range(0, length, STEPS):
+            steps = start + tl.arange(0, STEPS)
+            tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
+            store_copy(tile, data, scale, i, tl.cast(start // STEPS, tl.int32), count, length, ENCODING, False, NATIVE)
+
+
+@triton.jit(do_not_specialize=["height", "column_strips"])
+def fold_strips_kernel(
+    x: tl.tensor,
+    row_data: tl.tensor,
+    row_scale: tl.tensor,
+    column_data: tl.tensor,
+    column_scale: tl.tensor,
+    sums: tl.tensor,
+    height: tl.int64,
+    width: tl.int64,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    column_strips: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    COLUMN_TILE: tl.constexpr,
+) -> None:
+    """Read a strip of whole columns or whole rows of x, twice; write its scales, its folded copy and its sums.
+
+    This is the whole cast in one launch, for a matrix small enough to be read again from the cache. Columns go first,
+    because their strips take longer.
+    """
+    i = tl.program_id(0)
+    if i < column_strips:
+        _fold_strip(
+            x, (column_stride, row_stride), column_data, column_scale, sums, i, width, height,
+            COLUMNS, NATIVE, COLUMN_TILE.width, COLUMN_TILE.height,
+        )  # fmt: skip
+    else:
+        _fold_strip(
+            x, (row_stride, column_stride), row_data, row_scale, None, i - column_strips, height, width,
+            ROWS, NATIVE, ROW_TILE.height, ROW_TILE.width,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -188,7 +233,7 @@ def decode_kernel(
     """
     BLOCK: tl.constexpr = ENCODING.format.block
     BLOCKS: tl.constexpr = WIDTH // BLOCK
-    i, j = _tile_at(tl.program_id(0), blocks, BLOCKS)
+    i, j = tile_at(tl.program_id(0), blocks, BLOCKS)
     lines, steps, which = span(i, HEIGHT), span(j, WIDTH), span(j, BLOCKS)
     if ENCODING.folded:
         factor = tl.load(scale + lines, lines < count)[:, None, None]

@@ -7,31 +7,28 @@ from typing import NamedTuple
 import torch
 from triton import cdiv
 
+from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import kernels
 from gpuopt.quant.operand import Copies, Encoding, Operand, allocate
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Launch
+from gpuopt.runtime.launch import PLANS_KEPT, Launch, Tile
+from gpuopt.runtime.memory import empty
 
 
 @dataclass(frozen=True)
-class CastConfig:
-    height: int
-    width: int
-    warps: int
+class CastConfig(Tile):
     run: int = 1  # adjacent rows that a thread holds
-    registers: int | None = None  # a cap for each thread, which lets more tiles be in flight
-
-    def programs(self, height: int, width: int) -> int:
-        return cdiv(height, self.height) * cdiv(width, self.width)
-
-    def constants(self, **others: object) -> dict[str, object]:
-        return dict(others, HEIGHT=self.height, WIDTH=self.width, num_warps=self.warps, maxnreg=self.registers)
 
 
-_SCAN = CastConfig(64, 128, warps=2, registers=168)
-_SUMS = CastConfig(128, 32, warps=4)
-_DECODE = CastConfig(8, 256, warps=4)
+_SCAN = Tile(64, 128, warps=2, registers=168)
+_DECODE = Tile(8, 256, warps=4)
+_ROW_STRIP, _COLUMN_STRIP = Tile(16, 512, warps=8), Tile(256, 32, warps=8)
 _CLEARED_LINES = 1024
+
+
+def in_one_launch(height: int, width: int) -> bool:
+    """Whether a folded cast is small enough for a program to take whole lines."""
+    return height * width <= 2**22 and max(height, width) <= 4096
 
 
 def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
@@ -40,13 +37,13 @@ def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
     # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
     if not row_major:  # shuffling the rows would scatter the loads
         return CastConfig(32, 64, warps=2)
-    return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, run=8, registers=128)
+    return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, registers=128, run=8)
 
 
 class _CastPlan(NamedTuple):
     folding: tuple[Launch, Launch] | None  # clear the line scales, then raise them
     write: Launch
-    finish_sums: Launch
+    finish_sums: Launch | None  # None if `write` makes the totals itself
     partial_sums: int
 
 
@@ -63,6 +60,14 @@ def _plan_cast(
     height, width = shape
     encoding, scalars = rows or columns, (*shape, *strides)
     assert encoding is not None
+    if encoding.folded and in_one_launch(height, width):
+        row_strips = 0 if rows is None else cdiv(height, _ROW_STRIP.height)
+        column_strips = 0 if columns is None and dtypes[1] is None else cdiv(width, _COLUMN_STRIP.width)
+        tiles = dict(ROW_TILE=_ROW_STRIP, COLUMN_TILE=_COLUMN_STRIP, num_warps=_ROW_STRIP.warps)
+        constants: dict[str, object] = dict(ROWS=rows, COLUMNS=columns, NATIVE=device.has_fp8, **tiles)
+        write = Launch(kernels.fold_strips_kernel, row_strips + column_strips, (*scalars, column_strips), constants)
+        return _CastPlan(None, write, None, 0)
+
     folding = None
     if encoding.folded:
         clear = Launch(kernels.clear_scales_kernel, cdiv(max(shape), _CLEARED_LINES), shape, {"LINES": _CLEARED_LINES})
@@ -73,8 +78,7 @@ def _plan_cast(
     constants = tile.constants(ROWS=rows, COLUMNS=columns, NATIVE=device.has_fp8, RUN=tile.run)
     write = Launch(kernels.cast_kernel, tile.programs(*shape), scalars, constants)
     down = cdiv(height, tile.height)
-    finish = Launch(kernels.finish_sums_kernel, _SUMS.programs(1, width), (down, width), _SUMS.constants())
-    return _CastPlan(folding, write, finish, down)
+    return _CastPlan(folding, write, None if dtypes[1] is None else plan_sums(down, width), down)
 
 
 def cast(
@@ -87,15 +91,15 @@ def cast(
     if columns is not None:
         column_data, column_scale, _ = column_copy = allocate(x, columns, columns=True)
     if sum_dtype is not None:
-        partial_sums = x.new_empty((down, x.shape[1]), dtype=torch.float32)
-        sums = x.new_empty(x.shape[1], dtype=sum_dtype)
+        sums = empty(x, x.shape[1:], sum_dtype)
+        partial_sums = sums if finish is None else empty(x, (down, x.shape[1]), torch.float32)
 
     if folding is not None:
         clear, scan = folding
         clear(row_scale, column_scale)
         scan(x, row_scale, column_scale)
     write(x, row_data, row_scale, column_data, column_scale, partial_sums)
-    if sums is not None:
+    if finish is not None:
         finish(partial_sums, sums)
     return row_copy, column_copy, sums
 
@@ -108,6 +112,6 @@ def _plan_decode(device: Device, shape: tuple[int, int], encoding: Encoding) -> 
 
 
 def decode(device: Device, columns: Operand) -> torch.Tensor:
-    values = torch.empty_like(columns.data, dtype=torch.bfloat16)
+    values = empty(columns.data, columns.data.shape, torch.bfloat16)
     _plan_decode(device, values.shape, columns.encoding)(columns.data, columns.scale, values)
     return values

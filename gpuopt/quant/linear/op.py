@@ -12,10 +12,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.quant.linear import products
 from gpuopt.quant.linear.products import Saved
-from gpuopt.quant.operand import Operand, allocate, as_matrix
+from gpuopt.quant.operand import Operand, allocate
 from gpuopt.quant.recipe import Recipe, from_text, to_text
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.memory import as_matrix
 
 Tensor = torch.Tensor
 
@@ -130,6 +131,9 @@ class MXLinearFunction(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+_apply = bare_apply(MXLinearFunction)
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
 ) -> Tensor:
@@ -141,4 +145,4 @@ def linear(
         return forward_op(x, weight, bias, to_text(recipe), dtype, copy_x, copy_weight)[0]
     if not training:
         return products.forward(x, weight, bias, recipe, dtype, False, False)[0]
-    return MXLinearFunction.apply(x, weight, bias, recipe, dtype, copy_x, copy_weight)
+    return _apply(x, weight, bias, recipe, dtype, copy_x, copy_weight)

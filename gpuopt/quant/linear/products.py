@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from gpuopt.quant.cast import cast, decode
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Encoding, Operand, as_matrix
+from gpuopt.quant.operand import Encoding, Operand
 from gpuopt.quant.path import choose_path
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.memory import as_matrix
 
 
 @dataclass(frozen=True)

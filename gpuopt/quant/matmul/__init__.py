@@ -5,6 +5,7 @@ import torch
 from gpuopt.quant.matmul import reference
 from gpuopt.quant.operand import Operand
 from gpuopt.runtime.device import HAS_TRITON, Device
+from gpuopt.runtime.memory import empty
 
 if HAS_TRITON:
     from gpuopt.quant.matmul import launcher
@@ -17,7 +18,7 @@ def matmul(
 
     The result is allocated in its final `shape`: autograd forbids in-place ops on a view that an op returns.
     """
-    out = a.data.new_empty(shape, dtype=dtype)
+    out = empty(a.data, shape, dtype)
     if device.has_kernels:
         launcher.matmul(device, a, b, bias, out)
     else:

@@ -1,0 +1,1 @@
+"""High-precision fused ops."""

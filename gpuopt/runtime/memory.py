@@ -1,0 +1,42 @@
+"""Allocating results, and seeing a tensor as a matrix."""
+
+import functools
+import math
+
+import torch
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+# What torch.compile's own code allocates with. It skips the dispatcher, and so most of the host time of `new_empty`.
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(4096)
+def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    sizes = [max(size, 1) for size in shape]
+    return tuple(shape), tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(shape)))
+
+
+def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor."""
+    if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_strided_cuda(*_contiguous(shape), dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Leading dimensions merged into one, without a copy where the strides allow."""
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def strided(x: torch.Tensor | None, shape: tuple[int, int]) -> tuple[torch.Tensor | None, tuple[int, ...] | None]:
+    """x as a kernel reads it: memory, and the strides that make a matrix of this shape of it.
+
+    A contiguous tensor is passed as it is, which spares the host a view.
+    """
+    if x is None:
+        return None, None
+    if x.is_contiguous():
+        return x, (shape[1], 1)
+    matrix = x.reshape(shape)
+    return matrix, matrix.stride()
