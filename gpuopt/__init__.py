@@ -1,12 +1,39 @@
-"""Fused Triton ops for training in block-scaled low precision."""
+"""Fused Triton ops for training, in block-scaled low precision and in high precision."""
 
 from gpuopt.models.convert import convert
 from gpuopt.models.report import Report
+from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.linear import MXLinear
+from gpuopt.nn.norm import RMSNorm
+from gpuopt.nn.tiled import TiledLinear
+from gpuopt.ops.activation.function import gelu, swiglu
+from gpuopt.ops.matmul.function import matmul
+from gpuopt.ops.norm.function import add_rms_norm, rms_norm
+from gpuopt.ops.softmax.function import softmax
 from gpuopt.quant.linear.function import mx_linear
 from gpuopt.quant.quantize import QuantizedTensor, quantize, quantize_both
 from gpuopt.quant.recipe import Recipe
 
 __version__ = "0.1.0"
 
-__all__ = ["MXLinear", "QuantizedTensor", "Recipe", "Report", "convert", "mx_linear", "quantize", "quantize_both"]
+__all__ = [
+    "GELU",
+    "MXLinear",
+    "QuantizedTensor",
+    "RMSNorm",
+    "Recipe",
+    "Report",
+    "Softmax",
+    "SwiGLU",
+    "TiledLinear",
+    "add_rms_norm",
+    "convert",
+    "gelu",
+    "matmul",
+    "mx_linear",
+    "quantize",
+    "quantize_both",
+    "rms_norm",
+    "softmax",
+    "swiglu",
+]

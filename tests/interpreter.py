@@ -1,4 +1,4 @@
-"""Make Triton's interpreter convert and multiply bfloat16 and FP8 as the hardware does."""
+"""Make Triton's interpreter convert and multiply bfloat16 and FP8 as the hardware does, and give it libdevice's exp."""
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +6,7 @@ import numpy as np
 
 def correct_low_precision():
     import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
     types = {
@@ -31,5 +32,6 @@ def correct_low_precision():
         product = widen(a.data, a.dtype.scalar) @ widen(b.data, b.dtype.scalar)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
+    libdevice.exp = lambda x: tl.exp(x)
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot

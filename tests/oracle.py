@@ -1,5 +1,6 @@
 """What results should be, worked out in float64 with none of the library's code."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -112,3 +113,9 @@ def layouts(matrix):
     yield matrix.new_zeros(rows, 2 * columns)[:, ::2].copy_(matrix)
     yield matrix.new_zeros(rows, columns + 16)[:, :columns].copy_(matrix)
     yield matrix.new_zeros(rows * columns + 1)[1:].view(rows, columns).copy_(matrix)
+
+
+def require_memory(gibibytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")

@@ -25,3 +25,19 @@ def check_float_tensor(argument: str, value: object) -> None:
     # By name, since importing DTensor takes a second and some builds lack it.
     if type(value).__name__ == "DTensor":
         raise TypeError(f"{argument} must be a local tensor; got a DTensor. Tensor parallelism is not supported")
+
+
+def check_companion(
+    argument: str, value: torch.Tensor, of: str, main: torch.Tensor, shape: tuple[int, ...] | None = None
+) -> None:
+    """Require a tensor that a kernel can read beside `main`, the argument called `of`, and of `shape` if given."""
+    check_float_tensor(argument, value)
+    if value.device != main.device:
+        raise ValueError(f"{argument} must be on the device of {of}, {main.device}; got {value.device}")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{argument} must have shape {list(shape)}; got {list(value.shape)}")
+
+
+def check_dtype(argument: str, value: torch.Tensor, of: str, main: torch.Tensor, when: str = "") -> None:
+    if value.dtype != main.dtype:
+        raise TypeError(f"{argument} must have the dtype of {of}, {main.dtype}{when}; got {value.dtype}")

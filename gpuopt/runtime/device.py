@@ -27,6 +27,11 @@ class Device:
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def shared_bytes(self) -> int:
+        """Shared memory that a processor's programs can use between them."""
+        return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) * 1024
+
 
 def triton_release() -> tuple[int, int]:
     """The major and minor version of Triton, which must be installed."""

@@ -1,7 +1,8 @@
 """Gluon's Hopper names, aliased here because they move between Triton releases."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from triton.experimental.gluon import jit
@@ -17,7 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
-    "describer",
+    "Descriptor",
+    "Shared",
+    "descriptor_maker",
     "fence_async_shared",
     "gl",
     "jit",
@@ -29,6 +32,9 @@ __all__ = [
     "warpgroup_mma_init",
     "warpgroup_mma_wait",
 ]
+
+Shared: TypeAlias = gl.shared_memory_descriptor
+Descriptor: TypeAlias = tma.tensor_descriptor
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -43,7 +49,6 @@ _TYPES = {
 }
 
 
-def describer(dtype: torch.dtype, shape: tuple[int, int], tile: tuple[int, int]) -> Callable[[torch.Tensor], Any]:
-    """A function that describes a contiguous tensor to TMA as a matrix of this dtype, moved in these tiles."""
-    layout = gl.NVMMASharedLayout.get_default_for(list(tile), _TYPES[dtype])
-    return lambda tensor: TensorDescriptor(tensor.view(dtype), list(shape), [shape[1], 1], list(tile), layout)
+def descriptor_maker(dtype: torch.dtype, tile: Sequence[int]) -> Callable[..., Any]:
+    """Gluon's descriptor, taking the arguments of Triton's."""
+    return partial(TensorDescriptor, layout=gl.NVMMASharedLayout.get_default_for(list(tile), _TYPES[dtype]))

@@ -12,6 +12,14 @@ from gpuopt.runtime import direct
 # Launchers keep this many shapes each. A shape that has dropped out is planned again, not compiled again.
 PLANS_KEPT = 4096
 
+# A launch is bound to the strides and dtypes that it first sees, so they key its plan. None stands for no tensor.
+Strides = tuple[tuple[int, ...] | None, ...]
+Dtypes = tuple[torch.dtype | None, ...]
+
+
+def dtypes_of(*tensors: torch.Tensor | None) -> Dtypes:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+
 
 @dataclass(frozen=True)
 class Tile:

@@ -5,7 +5,7 @@ A ring is a pair of barrier arrays, `full` and `empty`. Each side counts the slo
 
 from typing import TypeAlias
 
-from gpuopt.runtime.gluon import gl, jit, mbarrier
+from gpuopt.runtime.gluon import Descriptor, Shared, gl, jit, mbarrier
 
 Ring: TypeAlias = gl.tuple
 
@@ -21,18 +21,23 @@ def make_ring(SLOTS: gl.constexpr) -> Ring:
 
 
 @jit
-def slot(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_memory_descriptor:
+def make_buffers(source: Descriptor, SLOTS: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_type.shape, source.layout)
+
+
+@jit
+def slot(slots: Shared, count: gl.tensor) -> Shared:
     # Unsigned, which spares the sign corrections in the consumers' inner loops.
     return slots.index((count.to(gl.uint32) % slots.shape[0]).to(gl.int32))
 
 
 @jit
-def _phase(slots: gl.shared_memory_descriptor, count: gl.tensor) -> gl.tensor:
+def _phase(slots: Shared, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) // slots.shape[0]).to(gl.int32) & 1
 
 
 @jit
-def claim(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+def claim(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> Shared:
     """Producer: wait until the slot is free, and return the barrier that BYTES of loads will complete."""
     full, empty = ring
     mbarrier.wait(slot(empty, count), _phase(empty, count) ^ 1)

@@ -7,7 +7,7 @@ import triton.language as tl
 @triton.jit
 def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The indices that a tile covers along one axis."""
-    return tile.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+    return tl.cast(tile, tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit

@@ -4,17 +4,11 @@ import pytest
 import torch
 
 import gpuopt
-from tests.oracle import assert_results, assert_same, problem, run
+from tests.oracle import assert_results, assert_same, problem, require_memory, run
 
 
-def require_memory(gibibytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
-
-
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements(cuda):
-    """One test, so that parallel workers never hold several of these tensors at once."""
     require_memory(48)
     tokens = 2**23 + 32
     for recipe, out_features in (("mxfp8-folded", 256), ("mxfp8-folded", 257), ("mxfp8-exact", 256)):

@@ -1,4 +1,4 @@
-"""Each matmul kernel that the chooser can pick, and the chooser."""
+"""Each FP8 matmul kernel that the chooser can pick, and the chooser."""
 
 import pytest
 import torch
@@ -18,53 +18,49 @@ H100 = Device(90, 132, gluon=True)
 
 @pytest.fixture(params=[0, 1, 2], ids=["gluon", "large", "small"])
 def forced(request, device, monkeypatch):
-    """A device whose matmuls all use one of the configs."""
+    """A device whose FP8 matmuls all use one of the configs."""
     if not describe(device).has_kernels or (request.param == 0 and not describe(device).gluon):
         pytest.skip("this tier does not run that kernel")
-    monkeypatch.setattr(
-        launcher, "choose_matmul", lambda *args: (launcher._FP8 if args[4] else launcher._BF16)[request.param]
-    )
+    monkeypatch.setattr(launcher, "choose_matmul", lambda *args: launcher._FP8[request.param])
     launcher._plan_matmul.cache_clear()
     yield device
     launcher._plan_matmul.cache_clear()
 
 
-def multiply(a, b, folded, dtype, bias=None, formats=("mxfp8", "mxfp8")):
+def multiply(a, b, dtype, bias=None, formats=("mxfp8", "mxfp8")):
     device = describe(a.device)
-    encodings = [Encoding(FORMATS[name], folded=folded, decoded=not (folded and device.has_fp8)) for name in formats]
+    encodings = [Encoding(FORMATS[name], folded=True, decoded=not device.has_fp8) for name in formats]
     operands = [reference.cast(x, encoding, None, None)[0] for x, encoding in zip((a, b), encodings, strict=True)]
     first, again = (matmul(device, *operands, (len(a), len(b)), dtype, bias) for _ in range(2))
     assert_same(again, first)  # the second call takes the direct launcher
     return first
 
 
-def assert_multiplies(a, b, folded, dtype, bias=None, formats=("mxfp8", "mxfp8")):
-    found = multiply(a, b, folded, dtype, bias, formats)
-    left, right = rounded(a, formats[0], folded), rounded(b, formats[1], folded)
-    assert_product(found, left, right, bias, uses_fp8_cores(a.device, folded))
+def assert_multiplies(a, b, dtype, bias=None, formats=("mxfp8", "mxfp8")):
+    found = multiply(a, b, dtype, bias, formats)
+    left, right = rounded(a, formats[0], folded=True), rounded(b, formats[1], folded=True)
+    assert_product(found, left, right, bias, uses_fp8_cores(a.device, folded=True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("folded", [False, True])
-def test_ragged_edges(forced, folded, dtype):
+def test_ragged_edges(forced, dtype):
     for shape in [(1, 1, 8), (131, 290, 264), (65, 513, 120)]:
         a, b, bias, _ = problem(forced, *shape, dtype)
-        assert_multiplies(a, b, folded, dtype, bias)
+        assert_multiplies(a, b, dtype, bias)
 
 
 @pytest.mark.parametrize("formats", [("mxfp8-e5m2", "mxfp8"), ("mxfp8", "mxfp8-e5m2")])
 def test_mixed_elements(forced, formats):
     a, b, _, _ = problem(forced)
-    assert_multiplies(a, b, True, torch.bfloat16, formats=formats)
+    assert_multiplies(a, b, torch.bfloat16, formats=formats)
 
 
-@pytest.mark.parametrize("folded", [False, True])
-def test_several_tiles_per_program(forced, folded):
+def test_several_tiles_per_program(forced):
     if forced.type != "cuda":
         pytest.skip("too large for the interpreter")
     for length in (32, 256, 700, 1024):
         a, b, bias, _ = problem(forced, 4500, length, 3000)
-        assert_multiplies(a, b, folded, torch.bfloat16, bias)
+        assert_multiplies(a, b, torch.bfloat16, bias)
 
 
 @pytest.mark.parametrize("mean", [0, 1, 3])
@@ -73,18 +69,17 @@ def test_long_sums_keep_their_low_bits(forced, mean):
     for length in (4096, 65536) if forced.type == "cuda" else (4096,):
         a, b = (torch.randn(rows, length, device=forced) + mean for rows in (40, 48))
         true = rounded(a, folded=True) @ rounded(b, folded=True).T
-        assert relative_error(multiply(a, b, True, torch.bfloat16), true) <= 4e-3
+        assert relative_error(multiply(a, b, torch.bfloat16), true) <= 4e-3
 
 
 def test_opposite_extremes_of_scale_cancel(forced):
     a, b, _, _ = problem(forced, dtype=torch.float32)
-    assert_same(multiply(a * 2.0**120, b * 2.0**-110, True, torch.float32), multiply(a, b, True, torch.float32) * 2**10)
+    assert_same(multiply(a * 2.0**120, b * 2.0**-110, torch.float32), multiply(a, b, torch.float32) * 2**10)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_chooser(fp8):
+def test_chooser():
     def choice(device, M, N, K, dtype=torch.bfloat16):
-        config = launcher.choose_matmul(device, M, N, K, fp8, dtype)
+        config = launcher.choose_matmul(device, M, N, K, dtype)
         return "gluon" if config.gluon else config.tile_m
 
     assert choice(H100, 16384, 4096, 4096) == "gluon"

@@ -175,7 +175,7 @@ def _fold_strip(
         for start in range(0, length, STEPS):
             steps = start + tl.arange(0, STEPS)
             tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
-            store_copy(tile, data, scale, i, tl.cast(start // STEPS, tl.int32), count, length, ENCODING, False, NATIVE)
+            store_copy(tile, data, scale, i, start // STEPS, count, length, ENCODING, False, NATIVE)
 
 
 @triton.jit(do_not_specialize=["height", "column_strips"])

@@ -4,7 +4,8 @@ import torch
 
 from gpuopt.quant.linear.op import linear
 from gpuopt.quant.recipe import Recipe, get_recipe
-from gpuopt.runtime.checks import check_float_tensor
+from gpuopt.runtime.autocast import autocast_dtype
+from gpuopt.runtime.checks import check_companion, check_dtype, check_float_tensor
 from gpuopt.runtime.library import refuse_transforms
 
 
@@ -28,8 +29,7 @@ def checked_linear(
     """`mx_linear`, for a caller that knows whether the weight has been gathered from shards."""
     refuse_transforms("mx_linear")
     check_float_tensor("x", x)
-    device = x.device
-    autocast = not x.is_meta and torch.is_autocast_enabled(device.type)
+    autocast = autocast_dtype(x)
     _check_parameter("weight", weight, x, autocast)
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape [out_features, in_features]; got {list(weight.shape)}")
@@ -46,12 +46,10 @@ def checked_linear(
         # A saved copy would outlive the gathered weight of every layer at once, or add half to a frozen model.
         requantize = sharded or not weight.requires_grad
     # Under autocast the operands are quantized as they are: rounding them to 16 bits first would only lose.
-    return linear(x, weight, bias, recipe, torch.get_autocast_dtype(device.type) if autocast else x.dtype, requantize)
+    return linear(x, weight, bias, recipe, autocast or x.dtype, requantize)
 
 
-def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autocast: bool) -> None:
-    check_float_tensor(argument, value)
-    if value.device != x.device:
-        raise ValueError(f"{argument} must be on the device of x, {x.device}; got {value.device}")
-    if value.dtype != x.dtype and not autocast:
-        raise TypeError(f"{argument} must have the dtype of x, {x.dtype}, outside autocast; got {value.dtype}")
+def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autocast: torch.dtype | None) -> None:
+    check_companion(argument, value, "x", x)
+    if autocast is None:
+        check_dtype(argument, value, "x", x, ", outside autocast")

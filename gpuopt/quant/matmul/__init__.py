@@ -2,6 +2,7 @@
 
 import torch
 
+from gpuopt.ops.matmul import multiply
 from gpuopt.quant.matmul import reference
 from gpuopt.quant.operand import Operand
 from gpuopt.runtime.device import HAS_TRITON, Device
@@ -19,7 +20,9 @@ def matmul(
     The result is allocated in its final `shape`: autograd forbids in-place ops on a view that an op returns.
     """
     out = empty(a.data, shape, dtype)
-    if device.has_kernels:
+    if a.encoding.decoded:
+        multiply(device, a.data, b.data.t(), out, bias)
+    elif device.has_kernels:
         launcher.matmul(device, a, b, bias, out)
     else:
         reference.matmul(a, b, bias, out)

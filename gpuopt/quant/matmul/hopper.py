@@ -1,12 +1,14 @@
-"""Warp-specialized matmuls for Hopper, in Gluon: out = a b^T, times the line scales, plus the bias.
+"""The warp-specialized FP8 matmul for Hopper, in Gluon: out = a b^T, times the line scales, plus the bias.
 
-Both kernels are persistent. One warp loads operands with TMA, which also pads and clips every edge. Two warpgroups
+It is persistent. One warp loads operands with TMA, which also pads and clips every edge. Two warpgroups
 each multiply 64 rows of a 128 x 256 tile, the largest whose float32 totals fit in their registers.
 """
 
 from typing import TypeAlias
 
 from gpuopt.runtime.gluon import (
+    Descriptor,
+    Shared,
     fence_async_shared,
     gl,
     jit,
@@ -14,14 +16,12 @@ from gpuopt.runtime.gluon import (
     tma_store,
     tma_store_wait,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from gpuopt.runtime.ring import Ring, await_slot, claim, make_ring, release, slot
+from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring, release, slot
 from gpuopt.runtime.tiles import locate
+from gpuopt.runtime.warpgroup import mma_layout, split_columns
 
-Shared: TypeAlias = gl.shared_memory_descriptor
-Descriptor: TypeAlias = gl.nvidia.hopper.tma.tensor_descriptor
 Sizes: TypeAlias = gl.tuple  # M, N, K
 Epilogue: TypeAlias = gl.tuple  # out, a_scale, b_scale, bias
 
@@ -44,36 +44,26 @@ def _corner(tile: gl.tensor, sizes: Sizes) -> gl.tuple:
 
 
 @jit
-def _buffers(source: Descriptor, SLOTS: gl.constexpr) -> Shared:
-    return gl.allocate_shared_memory(source.dtype, [SLOTS] + source.block_type.shape, source.layout)
-
-
-@jit
 def _emit(
     total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, epilogue: Epilogue, sizes: Sizes
 ) -> None:
     """Scale, add the bias and store, in pieces as wide as the staging buffer."""
-    WIDTH: gl.constexpr = total.shape[1]
-    if WIDTH > staging.shape[1]:
-        left, right = total.reshape(HALF_M, 2, WIDTH // 2).permute(0, 2, 1).split()
-        _emit(left, row, column, staging, epilogue, sizes)
-        _emit(right, row, column + WIDTH // 2, staging, epilogue, sizes)
-    else:
-        LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
-        total = gl.convert_layout(total, LAYOUT, assert_trivial=True)
+    WIDTH: gl.constexpr = staging.shape[1]
+    LAYOUT: gl.constexpr = mma_layout(WIDTH)
+    pieces = split_columns(total, WIDTH)
+    for index in gl.static_range(total.shape[1] // WIDTH):
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
-        columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-        if epilogue[1] is not None:
-            # The scales are multiplied first: one alone could overflow a total that the other brings back.
-            a_scale = gl.load(epilogue[1] + rows, rows < sizes[0])
-            total *= a_scale[:, None] * gl.load(epilogue[2] + columns, columns < sizes[1])[None, :]
+        columns = column + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        # The scales are multiplied first: one alone could overflow a total that the other brings back.
+        a_scale = gl.load(epilogue[1] + rows, rows < sizes[0])
+        piece = pieces[index] * (a_scale[:, None] * gl.load(epilogue[2] + columns, columns < sizes[1])[None, :])
         if epilogue[3] is not None:
-            total += gl.load(epilogue[3] + columns, columns < sizes[1]).to(gl.float32)[None, :]
-        result = total.to(staging.dtype)
+            piece += gl.load(epilogue[3] + columns, columns < sizes[1]).to(gl.float32)[None, :]
+        result = piece.to(staging.dtype)
         tma_store_wait(0)
         staging.store(result)
         fence_async_shared()
-        tma_store(epilogue[0], [row, column], staging)
+        tma_store(epilogue[0], [row, column + index * WIDTH], staging)
 
 
 @jit
@@ -156,8 +146,9 @@ def fp8_kernel(
     There is room for the partial sums of half a tile, hence the left and right halves: one warpgroup adds while the
     other multiplies. Each half of b has its own ring, so that it is reloaded as soon as it has been used.
     """
-    top, bottom, left, right = _buffers(a, STAGES), _buffers(a, STAGES), _buffers(b, STAGES), _buffers(b, STAGES)
-    top_out, bottom_out = _buffers(out, 1).index(0), _buffers(out, 1).index(0)
+    top, bottom = make_buffers(a, STAGES), make_buffers(a, STAGES)
+    left, right = make_buffers(b, STAGES), make_buffers(b, STAGES)
+    top_out, bottom_out = make_buffers(out, 1).index(0), make_buffers(out, 1).index(0)
     rings = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES))
     gl.warp_specialize(
         [
@@ -167,71 +158,6 @@ def fp8_kernel(
                 ((bottom, left, right, bottom_out), rings, (out, a_scale, b_scale, bias), (M, N, K), HALF_M),
             ),
             (_load_halves, (a, b, (top, bottom, left, right), rings, (M, N, K))),
-        ],
-        [4, 1],
-        [240, 24],
-    )
-
-
-@jit
-def _load_whole(a: Descriptor, b: Descriptor, buffers: gl.tuple, ring: Ring, sizes: Sizes) -> None:
-    top, bottom, wide = buffers
-    count = 0
-    for tile in range(gl.program_id(0), _tile_count(sizes), gl.num_programs(0)):
-        row, column = _corner(tile, sizes)
-        for k in range(0, sizes[2], top.shape[2]):
-            loaded = claim(ring, count, 2 * a.block_type.nbytes + b.block_type.nbytes)
-            tma_load(a, [row, k], loaded, slot(top, count))
-            tma_load(a, [row + HALF_M, k], loaded, slot(bottom, count))
-            tma_load(b, [column, k], loaded, slot(wide, count))
-            count += 1
-
-
-@jit
-def _multiply_whole(buffers: gl.tuple, ring: Ring, epilogue: Epilogue, sizes: Sizes, FIRST_ROW: gl.constexpr) -> None:
-    a, b, staging = buffers
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_N, 16])
-    count = 0
-    for tile in range(gl.program_id(0), _tile_count(sizes), gl.num_programs(0)):
-        row, column = _corner(tile, sizes)
-        product = warpgroup_mma_init(gl.zeros((HALF_M, TILE_N), gl.float32, LAYOUT))
-        for k in range(0, sizes[2], a.shape[2]):
-            await_slot(ring, count)
-            product = warpgroup_mma(slot(a, count), slot(b, count).permute((1, 0)), product, is_async=True)
-            product = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(product,)))
-            release(ring, count - 1, k > 0)
-            count += 1
-        total = warpgroup_mma_wait(0, deps=(product,))
-        release(ring, count - 1)
-        _emit(total, row + FIRST_ROW, column, staging, epilogue, sizes)
-    tma_store_wait(0)
-
-
-@jit(do_not_specialize=["M", "K"])
-def bf16_kernel(
-    a: Descriptor,
-    b: Descriptor,
-    out: Descriptor,
-    a_scale: gl.tensor,
-    b_scale: gl.tensor,
-    bias: gl.tensor,
-    M: gl.tensor,
-    N: gl.tensor,
-    K: gl.tensor,
-    STAGES: gl.constexpr,
-) -> None:
-    """Read decoded bfloat16 operands; write their product.
-
-    This accumulator is true float32, so one instruction spans the tile's width and the next is always queued.
-    """
-    top, bottom, wide = _buffers(a, STAGES), _buffers(a, STAGES), _buffers(b, STAGES)
-    top_out, bottom_out = _buffers(out, 1).index(0), _buffers(out, 1).index(0)
-    ring = make_ring(STAGES)
-    gl.warp_specialize(
-        [
-            (_multiply_whole, ((top, wide, top_out), ring, (out, a_scale, b_scale, bias), (M, N, K), 0)),
-            (_multiply_whole, ((bottom, wide, bottom_out), ring, (out, a_scale, b_scale, bias), (M, N, K), HALF_M)),
-            (_load_whole, (a, b, (top, bottom, wide), ring, (M, N, K))),
         ],
         [4, 1],
         [240, 24],

@@ -1,0 +1,50 @@
+"""`RMSNorm`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from gpuopt.ops.norm.function import check_options, rms_norm
+
+
+class RMSNorm(nn.RMSNorm):
+    """An `nn.RMSNorm` whose forward is one kernel, and saves only its input and one float32 for each row.
+
+    Args:
+        round_before_weight: Round the normalized values to the input's dtype and then multiply, as Llama does.
+        weight_offset: Multiply by `weight_offset + weight`; Gemma uses 1. The weight starts at `1 - weight_offset`.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        round_before_weight: bool = False,
+        weight_offset: float = 0.0,
+    ) -> None:
+        check_options(eps, round_before_weight, weight_offset, elementwise_affine)
+        self.round_before_weight, self.weight_offset = round_before_weight, weight_offset  # initialisation reads them
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            round_before_weight=self.round_before_weight,
+            weight_offset=self.weight_offset,
+        )
+
+    def extra_repr(self) -> str:
+        options = {"round_before_weight": self.round_before_weight, "weight_offset": self.weight_offset}
+        return ", ".join([super().extra_repr(), *(f"{name}={value}" for name, value in options.items() if value)])

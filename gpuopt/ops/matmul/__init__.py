@@ -1,0 +1,26 @@
+"""The tiled matmul, by kernel or by reference as the device allows."""
+
+import torch
+
+from gpuopt.ops.matmul import reference
+from gpuopt.runtime.device import HAS_TRITON, Device
+
+if HAS_TRITON:
+    from gpuopt.ops.matmul import launcher
+
+
+def multiply(
+    device: Device,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    linear: torch.Tensor | None = None,
+) -> None:
+    """Write the activation of a b + bias to `out`, accumulating in float32. No autograd here.
+
+    a is [..., M, K], and b is [K, N] or has a's leading dimensions. The activation sees its input rounded to the dtype
+    of `out`, which is also written to `linear` if that is given. Both are contiguous, of any shape that fits.
+    """
+    (launcher.multiply if device.has_kernels else reference.multiply)(device, a, b, out, bias, activation, linear)

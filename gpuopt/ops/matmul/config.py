@@ -1,0 +1,103 @@
+"""Choosing a matmul kernel, its tile and its schedule, from a model of how long each would take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton import cdiv
+
+from gpuopt.runtime.device import Device
+
+
+@dataclass(frozen=True)
+class MatmulConfig:
+    gluon: bool
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    warps: int
+    rate: float  # of a full wave of these tiles on an H100, against the best kernel for 16-bit or for FP8 operands
+    tma: bool = False  # of the plain kernel; the Gluon ones always use it
+
+    def constants(self) -> dict[str, int]:
+        """What a plain kernel is launched with."""
+        tile = dict(TILE_M=self.tile_m, TILE_N=self.tile_n, TILE_K=self.tile_k)
+        return dict(tile, num_warps=self.warps, num_stages=self.stages)
+
+
+class Schedule(NamedTuple):
+    """The first `whole` tiles are each one unit of work. The `tail` after them are cut along K, `share` at a time."""
+
+    whole: int
+    tail: int
+    splits: int
+    share: int
+
+    @property
+    def units(self) -> int:
+        return self.whole + self.tail * self.splits
+
+
+SIXTEEN_BIT = (
+    MatmulConfig(True, 128, 256, 64, stages=4, warps=4, rate=1.0),
+    MatmulConfig(True, 128, 128, 64, stages=6, warps=4, rate=0.88),
+    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.78, tma=True),
+    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.73),
+    MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.45),
+)
+TF32 = (
+    MatmulConfig(False, 128, 128, 32, stages=3, warps=8, rate=0.2),
+    MatmulConfig(False, 64, 64, 32, stages=3, warps=4, rate=0.12),
+)
+FLOAT32 = (
+    MatmulConfig(False, 128, 128, 16, stages=3, warps=8, rate=0.055),
+    MatmulConfig(False, 64, 64, 16, stages=3, warps=4, rate=0.04),
+)
+
+# In microseconds on an H100. Only their ratios matter.
+_MULTIPLY_ADD = 3.5e-7  # on one processor
+_UNIT = 0.3  # starting and ending a unit
+_FINISH = 4.0  # the kernel that adds partial sums, before it reads any
+_PARTIAL_SUM = 2.5e-6  # writing one and reading it back
+
+
+def _schedules(config: MatmulConfig, tiles: int, K: int, processors: int) -> Iterator[Schedule]:
+    """No split, and the splits that spread a last, partly filled wave over a few full ones."""
+    yield Schedule(tiles, 0, 0, 0)
+    tail, steps = tiles % processors, cdiv(K, config.tile_k)
+    for waves in range(1, 5) if tail and steps else ():
+        share = cdiv(steps, waves * processors // tail)
+        if share < steps:
+            yield Schedule(tiles - tail, tail, cdiv(steps, share), share * config.tile_k)
+
+
+def _time(config: MatmulConfig, schedule: Schedule, K: int, processors: int) -> float:
+    def waves(units: int, length: int) -> float:
+        steps = cdiv(length, config.tile_k)
+        return cdiv(units, processors) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
+
+    area, parts = config.tile_m * config.tile_n, schedule.tail * schedule.splits
+    finish = _FINISH + parts * area * _PARTIAL_SUM if parts else 0.0
+    return waves(schedule.whole, K) + waves(parts, schedule.share) + finish
+
+
+def choose_matmul(
+    device: Device,
+    sizes: tuple[int, int, int, int],
+    configs: tuple[MatmulConfig, ...],
+    loads_fit: bool,
+    stores_fit: bool,
+) -> tuple[MatmulConfig, Schedule]:
+    """What finishes first, for `sizes` of batch, M, N and K. The flags say which tensors TMA can address."""
+    batch, M, N, K = sizes
+    choices = [
+        (config, schedule)
+        for config in configs
+        if (device.gluon and loads_fit and stores_fit) or not config.gluon
+        if (device.capability >= 90 and loads_fit) or not config.tma
+        for schedule in _schedules(
+            config, batch * cdiv(M, config.tile_m) * cdiv(N, config.tile_n), K, device.processors
+        )
+    ]
+    return min(choices, key=lambda choice: _time(*choice, K, device.processors))

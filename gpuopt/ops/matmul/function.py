@@ -1,0 +1,71 @@
+"""`matmul`: checking the arguments, and bringing them to the shapes and the dtype that the op takes."""
+
+import torch
+
+from gpuopt.ops.activation.reference import ACTIVATIONS
+from gpuopt.ops.matmul.op import product
+from gpuopt.runtime.autocast import autocast_dtype
+from gpuopt.runtime.checks import check_choice, check_companion, check_dtype, check_float_tensor
+from gpuopt.runtime.library import refuse_transforms
+
+
+def matmul(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, *, activation: str | None = None
+) -> torch.Tensor:
+    """`torch.matmul`, with a bias and an activation fused into it. Transposed operands are read where they are.
+
+    Args:
+        bias: One value for each column of b, added in float32.
+        activation: None, "relu", "gelu", "gelu-tanh" or "silu".
+    """
+    return checked_matmul(a, b, bias, activation, ("a", "b"))
+
+
+def check_activation(activation: str | None) -> None:
+    if activation is not None:
+        check_choice("activation", activation, ACTIVATIONS)
+
+
+def checked_matmul(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, activation: str | None, names: tuple[str, str]
+) -> torch.Tensor:
+    """`matmul`, for a caller that has its own `names` for the operands."""
+    refuse_transforms("matmul")
+    check_float_tensor(names[0], a)
+    check_companion(names[1], b, names[0], a)
+    check_activation(activation)
+    batch = _batch_shape(a, b, names)
+    if bias is not None:
+        if b.dim() == 1:
+            raise ValueError(f"bias must be None where {names[1]} is a vector; got shape {list(bias.shape)}")
+        check_companion("bias", bias, names[0], a, b.shape[-1:])
+    dtype = autocast_dtype(a)
+    if dtype is not None:
+        a, b, bias = a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
+    for name, value in ((names[1], b), ("bias", bias)):
+        if value is not None:
+            check_dtype(name, value, names[0], a, ", outside autocast")
+
+    left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    if right.dim() > 2:
+        left, right = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1)
+    training = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace must not depend on the grad mode
+    training = training and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
+    out = product(left, right, bias, activation, training and activation is not None)[0]
+    out = out.squeeze(-2) if a.dim() == 1 else out
+    return out.squeeze(-1) if b.dim() == 1 else out
+
+
+def _batch_shape(a: torch.Tensor, b: torch.Tensor, names: tuple[str, str]) -> tuple[int, ...]:
+    """The broadcast leading dimensions. Raises unless the operands can be multiplied."""
+    if a.dim() == 0 or b.dim() == 0:
+        problem = "each have a dimension"
+    elif a.shape[-1] != b.shape[max(b.dim() - 2, 0)]:
+        problem = "agree in the dimension that is summed over"
+    elif b.dim() <= 2:
+        return a.shape[:-2]
+    elif all(m == n or m == 1 or n == 1 for m, n in zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)):
+        return torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    else:
+        problem = "have leading dimensions that broadcast"
+    raise ValueError(f"{names[0]} and {names[1]} must {problem}; got shapes {list(a.shape)} and {list(b.shape)}")

@@ -1,0 +1,139 @@
+"""The matmul in plain Triton, for every card, dtype and layout that the Hopper kernel does not serve.
+
+Strides are row, column, batch.
+"""
+
+import triton
+import triton.language as tl
+
+from gpuopt.ops.activation.formulas import activate
+from gpuopt.ops.matmul.schedule import corner, extent
+from gpuopt.runtime.tiles import inside, offsets, span
+
+
+@triton.jit
+def _emit(
+    total: tl.tensor,
+    out: tl.tensor,
+    linear: tl.tensor,
+    bias: tl.tensor,
+    where: tl.tuple,
+    M: tl.tensor,
+    N: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    batch, rows, columns = where
+    places, present = offsets(batch.to(tl.int64) * M + rows, columns, N, 1), inside(rows, columns, M, N)
+    if bias is not None:
+        total += tl.load(bias + columns, columns < N).to(tl.float32)[None, :]
+    result = total.to(out.dtype.element_ty)
+    if linear is not None:
+        tl.store(linear + places, result, present)
+    if ACTIVATION is not None:
+        result = activate(result.to(tl.float32), ACTIVATION, result.dtype == tl.float32)
+    tl.store(out + places, result, present)
+
+
+@triton.jit
+def _fetch(
+    source: tl.tensor_descriptor, batch: tl.tensor, row: tl.tensor, column: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    block = source.load([batch, column, row] if TRANSPOSED else [batch, row, column])
+    matrix = block.reshape(block.shape[1], block.shape[2])
+    return matrix.T if TRANSPOSED else matrix
+
+
+@triton.jit
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to nearest. The tensor cores would cut the low bits off, which shrinks every product."""
+    return tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+
+
+@triton.jit(do_not_specialize=["whole", "tail"])
+def tiled_matmul_kernel(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    linear: tl.tensor,
+    bias: tl.tensor,
+    partial_sums: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.int64,
+    whole: tl.int32,
+    tail: tl.int32,
+    share: tl.int64,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    TRANSPOSED: tl.constexpr,
+    TF32: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    """Read a tile's rows of a and columns of b; write the tile, or its partial sums if the unit is a part of one.
+
+    If TRANSPOSED is given, a and b are TMA descriptors, and it says for each whether its columns are contiguous.
+    """
+    unit = tl.program_id(0)
+    tile, start, end = extent(unit, whole, tail, share, K) if partial_sums is not None else (unit, K * 0, K)
+    batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
+    rows, columns, steps = span(i, TILE_M), span(j, TILE_N), tl.arange(0, TILE_K)
+    if TRANSPOSED is None:
+        a += batch.to(tl.int64) * a_strides[2] + offsets(rows, start + steps, a_strides[0], a_strides[1])
+        b += batch.to(tl.int64) * b_strides[2] + offsets(start + steps, columns, b_strides[0], b_strides[1])
+
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range(tl.cdiv(end - start, TILE_K).to(tl.int32)):
+        k = start + tl.cast(step, tl.int64) * TILE_K
+        if TRANSPOSED is None:
+            left = tl.minimum(K - k, TILE_K).to(tl.int32)
+            x = tl.load(a, inside(rows, steps, M, left), 0.0)
+            y = tl.load(b, inside(steps, columns, left, N), 0.0)
+            a += tl.cast(a_strides[1], tl.int64) * TILE_K
+            b += tl.cast(b_strides[0], tl.int64) * TILE_K
+        else:
+            x = _fetch(a, batch % a.shape[0], i * TILE_M, k.to(tl.int32), TRANSPOSED[0])
+            y = _fetch(b, batch % b.shape[0], k.to(tl.int32), j * TILE_N, TRANSPOSED[1])
+        if TF32:
+            total = tl.dot(_to_tf32(x), _to_tf32(y), total, input_precision="tf32")
+        else:
+            total = tl.dot(x, y, total, input_precision="ieee")
+
+    if partial_sums is None or unit < whole:
+        _emit(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
+    elif partial_sums is not None:
+        tl.store(partial_sums + offsets(span(unit - whole, TILE_M), tl.arange(0, TILE_N), TILE_N, 1), total)
+
+
+@triton.jit(do_not_specialize=["M", "whole", "tail", "splits"])
+def finish_tail_kernel(
+    partial_sums: tl.tensor,
+    out: tl.tensor,
+    linear: tl.tensor,
+    bias: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    whole: tl.int32,
+    tail: tl.int32,
+    splits: tl.int32,
+    ACTIVATION: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Read the partial sums of a few rows of a tile that was cut along K; add them in order, and write the rows.
+
+    A program takes few rows and four parts at a time, so that even a single tile keeps many loads in flight.
+    """
+    which, strip = tl.program_id(0) // (TILE_M // ROWS), tl.program_id(0) % (TILE_M // ROWS)
+    partial_sums += offsets(span(tl.program_id(0), ROWS), tl.arange(0, TILE_N), TILE_N, 1)
+    total = tl.zeros((ROWS, TILE_N), tl.float32)
+    for first in range(0, splits, 4):
+        for offset in tl.static_range(4):
+            part = first + offset
+            total += tl.load(partial_sums + part * tail.to(tl.int64) * (TILE_M * TILE_N), part < splits, 0.0)
+    batch, i, j = corner(whole + which, M, N, TILE_M, TILE_N)
+    rows = i.to(tl.int64) * TILE_M + span(strip, ROWS)
+    _emit(total, out, linear, bias, (batch, rows, span(j, TILE_N)), M, N, ACTIVATION)

@@ -1,0 +1,109 @@
+"""Choosing tiles for the RMSNorm kernels and launching them."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from gpuopt.ops.norm import kernels
+from gpuopt.ops.norm.reference import Scaling
+from gpuopt.ops.rows import LoopTile, whole_rows
+from gpuopt.ops.sums import plan_sums
+from gpuopt.runtime.device import Device
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
+from gpuopt.runtime.memory import empty, strided
+
+Tensor = torch.Tensor
+_PART_OF_A_ROW = Tile(1, 8192, warps=16)
+
+
+def choose_forward(width: int) -> Tile:
+    return Tile(*whole_rows(width, 2048, per_thread=16)) if width <= 32768 else _PART_OF_A_ROW
+
+
+def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
+    """`element_bytes` is what the kernel loads for each element, over all of its inputs."""
+    if width > 16384:
+        return LoopTile(2, 1024, warps=4, residents=8)
+    height, padded, warps = whole_rows(width, 4096, per_thread=16 if width <= 8192 else 32)
+    residents = max(16 // warps, 1)
+    waiting = device.shared_bytes // residents // (height * padded * element_bytes + 2048)
+    return LoopTile(height, padded, warps, stages=1 + min(waiting, 2), residents=residents)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan_forward(
+    device: Device, shape: tuple[int, int], eps: float, scaling: Scaling, strides: Strides, dtypes: Dtypes
+) -> Launch:
+    tile = choose_forward(shape[1])
+    constants = tile.constants(OFFSET=scaling.offset, ROUND_FIRST=scaling.round_first, WHOLE=tile.width >= shape[1])
+    return Launch(kernels.rms_norm_kernel, cdiv(shape[0], tile.height), (*shape, *strides, eps), constants)
+
+
+def forward(
+    device: Device,
+    shape: tuple[int, int],
+    eps: float,
+    scaling: Scaling,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    *outputs: Tensor | None,
+) -> None:
+    (source, x_strides), (residual, residual_strides) = strided(x, shape), strided(residual, shape)
+    dtypes = dtypes_of(x, residual, weight, outputs[0])
+    launch = _plan_forward(device, shape, eps, scaling, (x_strides, residual_strides), dtypes)
+    launch(source, residual, None if weight is None else weight.contiguous(), *outputs)
+
+
+class _BackwardPlan(NamedTuple):
+    overlap: Launch | None
+    write: Launch
+    finish_sums: Launch
+    bands: int
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan_backward(
+    device: Device, shape: tuple[int, int], scaling: Scaling, strides: Strides, dtypes: Dtypes
+) -> _BackwardPlan:
+    """`strides` are those of dy, dtotal and x; `dtypes` go on to the weight's and its gradient's."""
+    height, width = shape
+    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[:4] if dtype is not None))
+    down, across = cdiv(height, tile.height), cdiv(width, tile.width)
+    turns = max(cdiv(down, max(device.processors * tile.residents // max(across, 1), 1)), 1)
+    bands = cdiv(down, turns)  # the fewest that finish in as many turns
+    overlap = None
+    if across > 1:
+        constants = _PART_OF_A_ROW.constants(OFFSET=scaling.offset)
+        overlap = Launch(kernels.rms_norm_overlap_kernel, height, (*shape, strides[0], strides[2]), constants)
+    constants = tile.constants(OFFSET=scaling.offset, ROUND_FIRST=scaling.round_first, STAGES=tile.stages)
+    write = Launch(kernels.rms_norm_backward_kernel, bands * across, (*shape, bands, *strides), constants)
+    return _BackwardPlan(overlap, write, plan_sums(bands, width), bands)
+
+
+def backward(
+    device: Device,
+    shape: tuple[int, int],
+    scaling: Scaling,
+    dy: Tensor,
+    dtotal: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    inverse_rms: Tensor,
+    dx: Tensor,
+    dweight: Tensor | None,
+) -> None:
+    sources, strides = zip(strided(dy, shape), strided(dtotal, shape), strided(x, shape), strict=True)
+    plan = _plan_backward(device, shape, scaling, strides, dtypes_of(dy, dtotal, x, weight, dweight))
+    # A saved-tensor hook may hand the row statistics back with other strides.
+    weight, inverse_rms = None if weight is None else weight.contiguous(), inverse_rms.contiguous()
+    overlaps = None
+    if plan.overlap is not None:
+        overlaps = empty(dx, shape[:1], torch.float32)
+        plan.overlap(sources[0], sources[2], weight, inverse_rms, overlaps)
+    partial_sums = None if dweight is None else empty(dx, (plan.bands, shape[1]), torch.float32)
+    plan.write(*sources, weight, inverse_rms, overlaps, dx, partial_sums)
+    if dweight is not None:
+        plan.finish_sums(partial_sums, dweight)

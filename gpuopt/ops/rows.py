@@ -1,0 +1,22 @@
+"""Tiles for kernels that reduce along rows."""
+
+from dataclasses import dataclass
+
+from triton import next_power_of_2
+
+from gpuopt.runtime.launch import Tile
+
+
+@dataclass(frozen=True)
+class LoopTile(Tile):
+    """A tile of a kernel whose programs each take several."""
+
+    stages: int = 1  # tiles in flight for each program; all but one wait in shared memory
+    residents: int = 1  # programs to launch for each processor, where the grid is persistent
+
+
+def whole_rows(width: int, elements: int, per_thread: int) -> tuple[int, int, int]:
+    """The height, width and warps of a tile of whole rows that holds at least `elements`."""
+    padded = next_power_of_2(max(width, 1))
+    height = max(elements // padded, 1)
+    return height, padded, min(max(height * padded // (32 * per_thread), 1), 32)

@@ -1,0 +1,22 @@
+"""Describing tensors to TMA, the copy engine of Hopper and later cards."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+Describer = Callable[[torch.Tensor], Any]
+LARGEST_SIZE = 2**31 - 512  # coordinates are 32 bits, and a tile may reach past the end
+
+
+def describer(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], tile: Sequence[int], gluon: bool
+) -> Describer:
+    """A function that describes a tensor's memory as an array of this dtype and layout, moved in these tiles."""
+    make: Any = TensorDescriptor
+    if gluon:
+        from gpuopt.runtime.gluon import descriptor_maker
+
+        make = descriptor_maker(dtype, tile)
+    return lambda tensor: make(tensor.detach().view(dtype), list(shape), list(strides), list(tile))

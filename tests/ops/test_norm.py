@@ -1,0 +1,136 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gpuopt
+from gpuopt.runtime.device import Device
+from tests.ops.cases import CASES, EPS, add_norm, assert_accurate, evaluate, leaves_of, norm, saved_by, torch_add_norm
+from tests.oracle import DTYPES, assert_same, problem
+
+pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
+torch_norm = CASES["rms_norm"].theirs
+
+
+def _normalized(x):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + EPS)
+
+
+def llama(x, weight):
+    return weight * _normalized(x).to(x.dtype)
+
+
+def gemma(x, weight):
+    normed = _normalized(x)
+    return (normed * (1 + weight.to(normed.dtype))).to(x.dtype)
+
+
+@pytest.mark.parametrize("width", [1, 2, 128, 1000, 4096, 8192, 16384, 16385, 32768, 32769, 131088])
+def test_any_shape_of_row(device, width):
+    for name in ("rms_norm", "add_rms_norm"):
+        case = CASES[name]
+        assert_accurate(case.ours, case.theirs, case.inputs(device, (19 if width < 4096 else 3, width)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(9001, 128), (2100, 1024), (700, 5120), (300, 16384), (150, 40000)])
+def test_many_tiles_for_each_program(cuda, shape, dtype):
+    case = CASES["add_rms_norm"]
+    inputs = case.inputs(cuda, shape, dtype)
+    assert_same(assert_accurate(case.ours, case.theirs, inputs), evaluate(case.ours, inputs))
+    assert_accurate(norm, torch_norm, inputs[1:])
+
+
+def test_rows_of_very_different_sizes(device):
+    x, _, weight, _ = problem(device, 600, 96, 96)
+    assert_accurate(norm, torch_norm, [x, weight])
+
+
+def test_the_weight_gradient_is_reduced_in_float32(real_device):
+    x, weight = CASES["rms_norm"].inputs(real_device, (65536, 128))
+    found = evaluate(norm, [x + 1, weight], [torch.ones_like(x)])[2]
+    torch.testing.assert_close(found.double(), _normalized((x + 1).double()).sum(0), rtol=2**-8, atol=0)
+
+
+def test_several_dimensions_and_no_weight(device):
+    x, weight = (torch.randn(shape, device=device) for shape in ((5, 3, 4, 6), (4, 6)))
+    ours, theirs = (lambda x, *weight, f=f: f(x, [4, 6], *weight, eps=EPS) for f in (gpuopt.rms_norm, F.rms_norm))
+    assert_accurate(ours, theirs, [x, weight.T.contiguous().T])
+    assert_accurate(ours, theirs, [x])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_default_eps_is_pytorchs(device, dtype):
+    x = (torch.randn(4, 64) * 3e-4).to(device, dtype)
+    torch.testing.assert_close(gpuopt.rms_norm(x, (64,)), F.rms_norm(x, (64,)))
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "options, theirs", [({}, torch_norm), ({"round_before_weight": True}, llama), ({"weight_offset": 1}, gemma)]
+)
+def test_each_models_order_of_rounding(device, options, theirs, weight_dtype):
+    inputs = [torch.randn(64, 256).to(device, torch.bfloat16), torch.randn(256).to(device, weight_dtype)]
+    y = assert_accurate(partial(norm, **options), theirs, inputs)[0]
+    assert (y == theirs(*inputs)).float().mean() > 0.999  # the wrong order changes a quarter of them
+
+
+def test_a_fused_add_gives_the_bits_of_a_separate_one(device):
+    x, residual, weight = CASES["add_rms_norm"].inputs(device)
+    for other in (residual, residual.float()):
+        for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
+            assert_same(add_norm(x, other, weight, **options), (norm(x + other, weight, **options), x + other))
+    assert_accurate(add_norm, torch_add_norm, [x, residual.float(), weight.float()])
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_only_one_result_of_a_fused_add_is_used(device, used):
+    x, residual, weight = CASES["add_rms_norm"].inputs(device)
+    ours, theirs = (lambda *given, f=f: f(*given, weight.to(given[0].dtype))[used] for f in (add_norm, torch_add_norm))
+    assert_accurate(ours, theirs, [x, residual])
+
+
+def test_forward_is_one_kernel_and_saves_x_and_a_float_for_each_row(kernel_device, launches):
+    x, weight = leaves_of(CASES["rms_norm"].inputs(kernel_device))
+    y, saved = saved_by(norm, (x, weight))
+    assert [tensor.data_ptr() for tensor in saved[:2]] == [x.data_ptr(), weight.data_ptr()]
+    assert [(tensor.shape, tensor.dtype) for tensor in saved[2:]] == [((len(x),), torch.float32)]
+    y.sum().backward()
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names == ["rms_norm_kernel", "rms_norm_backward_kernel", "finish_sums_kernel"]
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
+def test_backward_stages_fit_in_shared_memory(capability):
+    launcher, card = pytest.importorskip("gpuopt.ops.norm.launcher"), Device(capability, 100)
+    for width in (2**power for power in range(18)):
+        for element_bytes in (4, 6, 8, 16):
+            tile = launcher.choose_backward(card, width, element_bytes)
+            assert (tile.stages - 1) * tile.height * tile.width * element_bytes < card.shared_bytes
+
+
+@pytest.mark.parametrize(
+    "arguments, options, message",
+    [
+        (((5,),), {}, r"must end in normalized_shape, \[5\]; got \[3, 4\]"),
+        (((2, 3, 4),), {}, "must end in normalized_shape"),
+        ((4,), {}, "normalized_shape must be a tuple or list .* got 4"),
+        (((),), {}, "one or more sizes"),
+        (((4,), torch.ones(5)), {}, r"weight must have shape \[4\]; got \[5\]"),
+        (((4,), None, -1.0), {}, "eps must be .* got -1.0"),
+        (((4,), None, float("nan")), {}, "eps must be .* got nan"),
+        (((4,),), {"weight_offset": 1}, "where there is no weight"),
+        (((4,), torch.ones(4)), {"weight_offset": "1"}, "weight_offset must be a finite number"),
+        (((4,),), {"round_before_weight": "llama"}, "round_before_weight must be True or False"),
+    ],
+)
+def test_bad_arguments(arguments, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gpuopt.rms_norm(torch.ones(3, 4), *arguments, **options)
+
+
+def test_a_residual_is_not_broadcast():
+    with pytest.raises(ValueError, match=r"residual must have shape \[3, 4\]; got \[4\]"):
+        gpuopt.add_rms_norm(torch.ones(3, 4), torch.ones(4), (4,))
