@@ -1,1 +1,1 @@
-"""Checks and times gpuopt beside bf16 and torchao. Run `python -m benchmarks`."""
+"""Checks and times gpuopt beside PyTorch, torchao and Liger-Kernel. Run `python -m benchmarks`."""

@@ -1,4 +1,4 @@
-"""Check and time gpuopt beside bf16 and torchao, print a table for each benchmark, and save them as JSON."""
+"""Check and time gpuopt beside PyTorch and its peers, print a table for each benchmark, and save them as JSON."""
 
 import argparse
 import importlib.metadata
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import gpuopt
-from benchmarks import kernels, linear
+from benchmarks import kernels, linear, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row
 from gpuopt.runtime.device import describe
@@ -24,15 +24,24 @@ BENCHMARKS = {
         kernels.accumulation,
         linear.memory,
         linear.break_even,
+        rows.norm_host,
+        rows.rms_norm,
+        rows.gelu,
+        rows.swiglu,
+        rows.softmax,
+        tiled.tiled,
+        tiled.tiled_edges,
+        tiled.tiled_float32,
+        tiled.epilogue,
     )
 }
 
 
-def table(rows: list[Row]) -> str:
+def table(found: list[Row]) -> str:
     """The rows in Markdown, with aligned columns."""
-    if not rows:
+    if not found:
         return "Skipped: this card cannot run it."
-    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    cells = [list(found[0]), *([str(value) for value in row.values()] for row in found)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
@@ -48,13 +57,15 @@ def main() -> None:
     if not torch.cuda.is_available() or not describe(torch.device("cuda", 0)).has_kernels:
         sys.exit("The benchmarks need Triton and an NVIDIA GPU, Ampere or newer.")
 
-    packages = ["torch", "triton", *(["torchao"] if HAS_TORCHAO else [])]
+    peers = {"torchao": HAS_TORCHAO, "liger-kernel": rows.HAS_LIGER}
+    packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}
     print(", ".join(f"{key} {value}" for key, value in setup.items()))
-    if not HAS_TORCHAO:
-        print('torchao is not installed, so its rows are left out. `pip install ".[bench]"` adds it.')
+    for peer in peers.keys() - packages:
+        print(f'{peer} is not installed, so its rows are left out. `pip install ".[bench]"` adds it.')
 
+    torch.cuda.set_stream(torch.cuda.Stream())
     results = {}
     for name in args.only:
         torch.manual_seed(0)

@@ -13,10 +13,13 @@ ROUNDS = 5
 
 
 def captured(work: Work) -> Work:
-    """The same work as one CUDA graph, which takes the host out of its time."""
+    """The same work as one CUDA graph, which takes the host out of its time.
+
+    It is captured on the current stream, where the backward of an earlier forward runs. That must not be the default.
+    """
     work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         work()
     return graph.replay
 

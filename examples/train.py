@@ -47,6 +47,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--recipe", nargs="+", choices=RECIPES, default=["bf16", "mxfp8"], help="default: bf16 mxfp8")
     parser.add_argument("--data", type=Path, metavar="FILE", help="any bytes (default: Python's standard library)")
     parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
+    parser.add_argument("--no-fuse", action="store_true", help="use PyTorch's RMSNorm and GELU, not gpuopt's")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0)
     for size in ("width", "depth", "context", "batch", "steps"):
@@ -99,10 +100,11 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(args.seed)
+    library = torch.nn if args.no_fuse else gpuopt
     with args.device:
-        model = Transformer(args.width, args.depth, args.context)
+        model = Transformer(args.width, args.depth, args.context, library.RMSNorm, library.GELU)
     if recipe != "bf16":
-        print(gpuopt.convert(model, recipe))  # the only line that uses gpuopt
+        print(gpuopt.convert(model, recipe))
     forward = torch.compile(model, fullgraph=True) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = sequences[batch_order(len(sequences), args)].to(args.device)

@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gpuopt
+from gpuopt.ops.matmul import config, launcher
 from gpuopt.runtime import device, launch
 
 
@@ -35,12 +36,14 @@ def summary(kernel):
     loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm.get("ttir", ""), re.DOTALL)
     return {
         "name": kernel.name,
-        "tile": constants.get("TILE_M"),
+        "tile": (constants.get("TILE_M"), constants.get("TILE_N"), constants.get("TILE_K")),
+        "tf32": constants.get("TF32"),
+        "tma": "cp.async.bulk.tensor" in ptx,
         "shared": kernel.metadata.shared,
         "mma": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*", ptx))),
         "fp8": "f8E" in ir,
         "adds_in_loop": bool(loop and "arith.addf" in loop.group()),
-        "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
     }
 
 
@@ -64,18 +67,54 @@ def train(recipe, tokens, in_features, out_features, dtype=torch.bfloat16, bias=
     y.backward(torch.empty_like(y))
 
 
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, device="meta", dtype=dtype, requires_grad=True)
+
+
+def row_ops():
+    """Each tile, with the inputs that take the most shared memory."""
+    results = [gpuopt.gelu(leaf(64, 4096), bias=leaf(4096)), gpuopt.swiglu(leaf(64, 4096), leaf(64, 4096))]
+    for width, dtype in ((768, torch.bfloat16), (4096, torch.float32), (16384, torch.bfloat16), (40000, torch.float16)):
+        x, weight = leaf(64, width, dtype=dtype), leaf(width, dtype=dtype)
+        results.append(sum(gpuopt.add_rms_norm(x, x, (width,), weight)))
+    results += [gpuopt.softmax(leaf(1024, width), dim) for width, dim in ((4096, 1), (128256, 1), (4096, 0))]
+    for y in results:
+        y.backward(torch.empty_like(y))
+
+
+def tiled_matmuls(capability):
+    """Each config that the card can be given, with an epilogue and a split tail."""
+    card = device.describe(torch.device("meta"))
+    for configs, dtype in (
+        (config.SIXTEEN_BIT, torch.bfloat16),
+        (config.TF32, torch.float),
+        (config.FLOAT32, torch.float),
+    ):
+        torch.set_float32_matmul_precision("high" if configs is config.TF32 else "highest")
+        for tile in configs:
+            if (card.gluon or not tile.gluon) and (capability >= 90 or not tile.tma):
+                launcher.choose_matmul = lambda card, sizes, *_, tile=tile: config.choose_matmul(
+                    card, sizes, (tile,), True, True
+                )
+                launcher._plan.cache_clear()
+                a, b, bias = (leaf(*shape, dtype=dtype) for shape in ((256, 65536), (512, 65536), (512,)))
+                gpuopt.matmul(a, b.T, bias, activation="gelu")
+
+
 def main(capability):
     compiled = compile_instead_of_launching(capability)
     for recipe in ("mxfp8-folded", "mxfp8-exact"):
         train(recipe, 8192, 4096, 2048, bias=True)
-        train(recipe, 64, 128, 96, bias=True)
-        train(recipe, 1024, 2048, 1536)
+    train("mxfp8-folded", 64, 128, 96, bias=True)
+    train("mxfp8-folded", 1024, 2048, 1536)
     if capability == 90:
         train(gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8")), 8192, 4096, 2048, torch.float32)
         train("mxfp8-exact", 8192, 4096, 2048, torch.float32)
     for format, rounding in (("mxfp8", "up"), ("mxfp8-e5m2", "floor")):
         x = torch.empty(256, 512, device="meta", dtype=torch.bfloat16)
         gpuopt.quantize_both(x, format, scale_rounding=rounding)
+    row_ops()
+    tiled_matmuls(capability)
     print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from gpuopt.runtime.launch import Launch, Tile
 from gpuopt.runtime.tiles import inside, offsets, span
 
-_TILE = Tile(256, 16, warps=4)
+_FLAT, _TALL = Tile(16, 256, warps=4), Tile(256, 16, warps=4)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -18,7 +18,7 @@ def finish_sums_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read the partial sums; write their totals. The tile is narrow, so that few columns still make many programs."""
+    """Read the partial sums; write their totals. A tall tile is narrow, so that few columns still make many programs."""
     columns = span(tl.program_id(0), WIDTH)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for start in range(0, height, HEIGHT):
@@ -28,4 +28,5 @@ def finish_sums_kernel(
 
 
 def plan_sums(bands: int, width: int) -> Launch:
-    return Launch(finish_sums_kernel, _TILE.programs(1, width), (bands, width), _TILE.constants())
+    tile = _FLAT if bands <= _FLAT.height else _TALL
+    return Launch(finish_sums_kernel, tile.programs(1, width), (bands, width), tile.constants())

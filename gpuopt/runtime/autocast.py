@@ -20,4 +20,4 @@ def autocast_devices(op: str) -> tuple[str, ...]:
 
 def is_autocast(x: torch.Tensor, devices: tuple[str, ...]) -> bool:
     """Whether autocast is on for x, and x is on one of these device types."""
-    return bool(devices) and x.device.type in devices and torch.is_autocast_enabled(x.device.type)
+    return x.device.type in devices and torch.is_autocast_enabled(x.device.type)

@@ -22,10 +22,6 @@ Tensors = Sequence[torch.Tensor | None]
 Launcher = Callable[[Tensors], bool]  # returns False, having launched nothing, if it does not apply
 
 
-def _addresses(tensors: Tensors) -> list[Any]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 def _tensor_map_arguments(descriptor: Any, metadata: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """What follows the address when a TMA descriptor is encoded, and what follows the descriptor in a launch."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
@@ -41,7 +37,7 @@ def bind(
     compiled: Any, programs: int, tensors: Tensors, descriptors: Sequence[Any], scalars: Sequence[Any]
 ) -> Launcher | None:
     """A launcher that repeats the launch just made, on other tensors of the same kind. It keeps no tensor alive."""
-    if triton_release() != _RELEASE or math.gcd(_ALIGNMENT, *_addresses(tensors)) != _ALIGNMENT:
+    if triton_release() != _RELEASE or any(tensor is not None and tensor.data_ptr() % _ALIGNMENT for tensor in tensors):
         return None
     run = compiled.run
     if run.global_scratch_size or run.profile_scratch_size:
@@ -59,7 +55,7 @@ def bind(
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def relaunch(tensors: Tensors) -> bool:
-        arguments = _addresses(tensors)
+        arguments: list[Any] = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         hooked = getattr(knobs.runtime.launch_enter_hook, "calls", True)
         if hooked or math.gcd(_ALIGNMENT, *arguments) != _ALIGNMENT or current_device() != device:
             return False

@@ -26,7 +26,7 @@ def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[.
 
 def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
     """True if no compiler, tracer, dispatch mode or subclass needs to see an op, and memory holds the values."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
     for tensor in tensors:
         # Autograd makes tensors whose negation, or whose zeros, only the dispatcher spells out.

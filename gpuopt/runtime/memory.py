@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,6 +11,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # What torch.compile's own code allocates with. It skips the dispatcher, and so most of the host time of `new_empty`.
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_current_device = getattr(torch._C, "_cuda_getDevice", int)  # a build without CUDA lacks it, and never calls it
 
 
 @functools.lru_cache(4096)
@@ -19,8 +22,9 @@ def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...
 
 def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor."""
-    if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _empty_strided_cuda(*_contiguous(shape), dtype)
+    if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == _current_device():
+        sizes, strides = _contiguous(shape)
+        return _empty_strided_cuda(sizes, strides, dtype)
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -40,3 +44,9 @@ def strided(x: torch.Tensor | None, shape: tuple[int, int]) -> tuple[torch.Tenso
         return x, (shape[1], 1)
     matrix = x.reshape(shape)
     return matrix, matrix.stride()
+
+
+def all_strided(tensors: Sequence[torch.Tensor | None], shape: tuple[int, int]) -> tuple[Any, Any]:
+    """The memory of each tensor, and the strides of each, as `strided` gives them."""
+    memory, strides = zip(*(strided(tensor, shape) for tensor in tensors), strict=True)
+    return memory, strides

@@ -82,8 +82,8 @@ def _size(values):
 def assert_accurate(ours, theirs, inputs):
     """The error against float64 is at most twice PyTorch's: overall, in each row and in each column.
 
-    PyTorch can be nearly exact by luck. So a line is also allowed the noise of float32 arithmetic, and fewer than 32
-    values the noise of their own dtype: four times the size of PyTorch's errors in it, and a step or two.
+    PyTorch can be nearly exact by luck. So a line is also allowed the noise of float32 arithmetic; one that a few
+    values dominate, a step of its dtype; and one of under 32 values, four times the size of PyTorch's errors.
     """
     found, baseline = evaluate(ours, inputs), evaluate(theirs, inputs)
     true, single = (evaluate(theirs, [x.to(dtype) for x in inputs]) for dtype in (torch.float64, torch.float32))
@@ -94,12 +94,13 @@ def assert_accurate(ours, theirs, inputs):
         *errors, exact = (torch.atleast_2d(result.double()).flatten(0, -2) for result in results)
         error, allowed, single_error = (result - exact for result in errors)
         noise = 4 * _size(single_error) + 2**-22 * (exact.abs() + _size(exact))
-        luck = noise + 4 * _size(allowed) + torch.finfo(results[0].dtype).eps * exact.abs()
         for dim in (0, 1, (0, 1)):
-            found_norm = error.norm(dim=dim)
-            few = exact.numel() // found_norm.numel() < 32
-            extra = 0 if dim == (0, 1) and min(exact.shape) >= 32 else (luck if few else noise).norm(dim=dim)
-            ratio = found_norm / (2 * allowed.norm(dim=dim) + extra + 1e-300)
+            size = exact.norm(dim=dim)
+            dominated = size**4 < 8 * exact.pow(4).sum(dim)
+            extra = dominated * torch.finfo(results[0].dtype).eps * size
+            if dim != (0, 1) or min(exact.shape) < 32:
+                extra += (noise + 4 * _size(allowed) * (exact.numel() // size.numel() < 32)).norm(dim=dim)
+            ratio = error.norm(dim=dim) / (2 * allowed.norm(dim=dim) + extra + 1e-300)
             assert (ratio <= 1).all(), f"result {index}, over dim {dim}: error is {ratio.max():.3g}x allowed"
     return found
 

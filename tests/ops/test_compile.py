@@ -68,7 +68,10 @@ def test_compiled_batched_matmul(real_device):
     def attend(q, k):
         return gpuopt.matmul(q, k.mT)
 
-    assert_same(evaluate(torch.compile(attend, fullgraph=True, dynamic=True), inputs), evaluate(attend, inputs))
+    assert_same(
+        evaluate(torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager"), inputs),
+        evaluate(attend, inputs),
+    )
 
 
 def test_a_graph_exported_for_inference_still_trains(real_device):

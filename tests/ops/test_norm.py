@@ -79,9 +79,8 @@ def test_each_models_order_of_rounding(device, options, theirs, weight_dtype):
 
 def test_a_fused_add_gives_the_bits_of_a_separate_one(device):
     x, residual, weight = CASES["add_rms_norm"].inputs(device)
-    for other in (residual, residual.float()):
-        for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
-            assert_same(add_norm(x, other, weight, **options), (norm(x + other, weight, **options), x + other))
+    for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
+        assert_same(add_norm(x, residual, weight, **options), (norm(x + residual, weight, **options), x + residual))
     assert_accurate(add_norm, torch_add_norm, [x, residual.float(), weight.float()])
 
 

@@ -56,6 +56,7 @@ def activation_backward_kernel(
     KIND: tl.constexpr,
     PRECISE: tl.constexpr,
     TURNS: tl.constexpr,
+    STAGES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -66,7 +67,7 @@ def activation_backward_kernel(
     band, j = tile_at(tl.program_id(0), width, WIDTH)
     columns = span(j, WIDTH)
     sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for turn in range(TURNS):
+    for turn in tl.range(TURNS, num_stages=STAGES):
         rows = span(band.to(tl.int64) * TURNS + turn, HEIGHT)
         places, present = offsets(rows, columns, width, 1), inside(rows, columns, height, width)
         grad = load_tile(dy, dy_strides, rows, columns, present)

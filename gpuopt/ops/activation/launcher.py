@@ -12,15 +12,15 @@ from gpuopt.ops.rows import whole_rows
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
-from gpuopt.runtime.memory import empty, strided
+from gpuopt.runtime.memory import all_strided, empty
 
 Tensor = torch.Tensor
-_TURNS = 8
+_TURNS = 16
 
 
 def choose_tile(shape: tuple[int, int], summing: bool) -> Tile:
     if summing:
-        return Tile(*whole_rows(min(shape[1], 256), 2048, per_thread=16))
+        return Tile(*whole_rows(min(shape[1], 1024), 2048, per_thread=16))
     return Tile(*whole_rows(2048 if shape[0] == 1 else min(shape[1], 2048), 2048, per_thread=16))
 
 
@@ -38,8 +38,7 @@ def _as_matrices(
     if not by_column and all(source.is_contiguous() for source in given):
         return (1, given[0].numel()), sources, tuple(None if source is None else (0, 1) for source in sources)
     shape = math.prod(given[0].shape[:-1]), given[0].shape[-1]
-    memory, strides = zip(*(strided(source, shape) for source in sources), strict=True)
-    return shape, memory, strides
+    return shape, *all_strided(sources, shape)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -63,7 +62,9 @@ def _plan_backward(
     summing = dtypes[-1] is not None
     tile, turns = choose_tile(shape, summing), _TURNS if summing else 1
     bands = cdiv(shape[0], tile.height * turns)
-    constants = tile.constants(KIND=kind, PRECISE=torch.float32 in (dtypes[0], dtypes[-1]), TURNS=turns)
+    constants = tile.constants(
+        KIND=kind, PRECISE=torch.float32 in (dtypes[0], dtypes[-1]), TURNS=turns, STAGES=3 if summing else 1
+    )
     programs = bands * cdiv(shape[1], tile.width)
     write = Launch(kernels.activation_backward_kernel, programs, (*shape, *strides), constants)
     return write, plan_sums(bands, shape[1]), bands

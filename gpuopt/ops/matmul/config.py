@@ -41,10 +41,11 @@ class Schedule(NamedTuple):
 
 SIXTEEN_BIT = (
     MatmulConfig(True, 128, 256, 64, stages=4, warps=4, rate=1.0),
-    MatmulConfig(True, 128, 128, 64, stages=6, warps=4, rate=0.88),
+    MatmulConfig(True, 128, 128, 64, stages=6, warps=4, rate=0.85),
     MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.78, tma=True),
-    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.73),
-    MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.45),
+    MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.68),
+    MatmulConfig(False, 64, 128, 64, stages=4, warps=4, rate=0.6, tma=True),
+    MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.42),
 )
 TF32 = (
     MatmulConfig(False, 128, 128, 32, stages=3, warps=8, rate=0.2),
@@ -59,7 +60,7 @@ FLOAT32 = (
 _MULTIPLY_ADD = 3.5e-7  # on one processor
 _UNIT = 0.3  # starting and ending a unit
 _FINISH = 4.0  # the kernel that adds partial sums, before it reads any
-_PARTIAL_SUM = 2.5e-6  # writing one and reading it back
+_PARTIAL_SUM = 2.8e-6  # writing one and reading it back
 
 
 def _schedules(config: MatmulConfig, tiles: int, K: int, processors: int) -> Iterator[Schedule]:
@@ -74,7 +75,7 @@ def _schedules(config: MatmulConfig, tiles: int, K: int, processors: int) -> Ite
 
 def _time(config: MatmulConfig, schedule: Schedule, K: int, processors: int) -> float:
     def waves(units: int, length: int) -> float:
-        steps = cdiv(length, config.tile_k)
+        steps = max(cdiv(length, config.tile_k), config.tile_n // 64 if config.gluon else 0)  # one to store each piece
         return cdiv(units, processors) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
 
     area, parts = config.tile_m * config.tile_n, schedule.tail * schedule.splits
@@ -100,4 +101,4 @@ def choose_matmul(
             config, batch * cdiv(M, config.tile_m) * cdiv(N, config.tile_n), K, device.processors
         )
     ]
-    return min(choices, key=lambda choice: _time(*choice, K, device.processors))
+    return min(choices, key=lambda choice: _time(choice[0], choice[1], K, device.processors))

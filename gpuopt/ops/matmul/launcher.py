@@ -137,7 +137,7 @@ def _matrices(x: Tensor) -> tuple[Tensor, _Matrices]:
         x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
     if 1 not in x.stride()[-2:]:
         x = x.contiguous()
-    return x, _Matrices(*x.shape, *x.stride()) if x.dim() == 3 else _Matrices(1, *x.shape, 0, *x.stride())
+    return x, _Matrices._make((*x.shape, *x.stride()) if x.dim() == 3 else (1, *x.shape, 0, *x.stride()))
 
 
 def multiply(

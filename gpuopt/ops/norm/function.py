@@ -86,7 +86,7 @@ def _checked(
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     if round_first:
         dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
-    elif is_autocast(x, _IN_FLOAT32):
+    elif _IN_FLOAT32 and is_autocast(x, _IN_FLOAT32):
         dtype = torch.float32
     eps = _DEFAULT_EPS if eps is None else float(eps)
     return normalize(x, residual, weight, len(shape), dtype, eps, float(offset), round_first)

@@ -7,12 +7,11 @@ import torch
 from triton import cdiv
 
 from gpuopt.ops.norm import kernels
-from gpuopt.ops.norm.reference import Scaling
 from gpuopt.ops.rows import LoopTile, whole_rows
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
-from gpuopt.runtime.memory import empty, strided
+from gpuopt.runtime.memory import all_strided, empty, strided
 
 Tensor = torch.Tensor
 _PART_OF_A_ROW = Tile(1, 8192, warps=16)
@@ -26,18 +25,27 @@ def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
     """`element_bytes` is what the kernel loads for each element, over all of its inputs."""
     if width > 16384:
         return LoopTile(2, 1024, warps=4, residents=8)
-    height, padded, warps = whole_rows(width, 4096, per_thread=16 if width <= 8192 else 32)
-    residents = max(16 // warps, 1)
-    waiting = device.shared_bytes // residents // (height * padded * element_bytes + 2048)
-    return LoopTile(height, padded, warps, stages=1 + min(waiting, 2), residents=residents)
+    if width > 8192:  # the registers are full, and staging would spill them
+        return LoopTile(1, 16384, warps=32)
+    height, padded, warps = whole_rows(width, 8192, per_thread=32)
+    room = device.shared_bytes // (height * (padded * element_bytes + 4) + 2048)
+    if room < 2:
+        return LoopTile(height, padded, warps, residents=2)
+    return LoopTile(height, padded, warps, stages=1 + min(room, 2 if width == padded else 3))
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_forward(
-    device: Device, shape: tuple[int, int], eps: float, scaling: Scaling, strides: Strides, dtypes: Dtypes
+    device: Device,
+    shape: tuple[int, int],
+    eps: float,
+    offset: float,
+    round_first: bool,
+    strides: Strides,
+    dtypes: Dtypes,
 ) -> Launch:
     tile = choose_forward(shape[1])
-    constants = tile.constants(OFFSET=scaling.offset, ROUND_FIRST=scaling.round_first, WHOLE=tile.width >= shape[1])
+    constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, WHOLE=tile.width >= shape[1])
     return Launch(kernels.rms_norm_kernel, cdiv(shape[0], tile.height), (*shape, *strides, eps), constants)
 
 
@@ -45,16 +53,20 @@ def forward(
     device: Device,
     shape: tuple[int, int],
     eps: float,
-    scaling: Scaling,
+    offset: float,
+    round_first: bool,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
-    *outputs: Tensor | None,
+    y: Tensor,
+    total: Tensor | None,
+    inverse_rms: Tensor,
 ) -> None:
-    (source, x_strides), (residual, residual_strides) = strided(x, shape), strided(residual, shape)
-    dtypes = dtypes_of(x, residual, weight, outputs[0])
-    launch = _plan_forward(device, shape, eps, scaling, (x_strides, residual_strides), dtypes)
-    launch(source, residual, None if weight is None else weight.contiguous(), *outputs)
+    source, x_strides = strided(x, shape)
+    residual, residual_strides = strided(residual, shape)
+    dtypes = (x.dtype, y.dtype, None if residual is None else residual.dtype, None if weight is None else weight.dtype)
+    launch = _plan_forward(device, shape, eps, offset, round_first, (x_strides, residual_strides), dtypes)
+    launch(source, residual, None if weight is None else weight.contiguous(), y, total, inverse_rms)
 
 
 class _BackwardPlan(NamedTuple):
@@ -66,7 +78,7 @@ class _BackwardPlan(NamedTuple):
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_backward(
-    device: Device, shape: tuple[int, int], scaling: Scaling, strides: Strides, dtypes: Dtypes
+    device: Device, shape: tuple[int, int], offset: float, round_first: bool, strides: Strides, dtypes: Dtypes
 ) -> _BackwardPlan:
     """`strides` are those of dy, dtotal and x; `dtypes` go on to the weight's and its gradient's."""
     height, width = shape
@@ -76,9 +88,9 @@ def _plan_backward(
     bands = cdiv(down, turns)  # the fewest that finish in as many turns
     overlap = None
     if across > 1:
-        constants = _PART_OF_A_ROW.constants(OFFSET=scaling.offset)
+        constants = _PART_OF_A_ROW.constants(OFFSET=offset)
         overlap = Launch(kernels.rms_norm_overlap_kernel, height, (*shape, strides[0], strides[2]), constants)
-    constants = tile.constants(OFFSET=scaling.offset, ROUND_FIRST=scaling.round_first, STAGES=tile.stages)
+    constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, STAGES=tile.stages)
     write = Launch(kernels.rms_norm_backward_kernel, bands * across, (*shape, bands, *strides), constants)
     return _BackwardPlan(overlap, write, plan_sums(bands, width), bands)
 
@@ -86,7 +98,8 @@ def _plan_backward(
 def backward(
     device: Device,
     shape: tuple[int, int],
-    scaling: Scaling,
+    offset: float,
+    round_first: bool,
     dy: Tensor,
     dtotal: Tensor | None,
     x: Tensor,
@@ -95,8 +108,8 @@ def backward(
     dx: Tensor,
     dweight: Tensor | None,
 ) -> None:
-    sources, strides = zip(strided(dy, shape), strided(dtotal, shape), strided(x, shape), strict=True)
-    plan = _plan_backward(device, shape, scaling, strides, dtypes_of(dy, dtotal, x, weight, dweight))
+    sources, strides = all_strided((dy, dtotal, x), shape)
+    plan = _plan_backward(device, shape, offset, round_first, strides, dtypes_of(dy, dtotal, x, weight, dweight))
     # A saved-tensor hook may hand the row statistics back with other strides.
     weight, inverse_rms = None if weight is None else weight.contiguous(), inverse_rms.contiguous()
     overlaps = None

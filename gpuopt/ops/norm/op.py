@@ -1,5 +1,10 @@
-"""The RMSNorm op and its backward. `dims` counts the trailing dimensions that are normalized together."""
+"""The RMSNorm op and its backward.
 
+`dims` counts the trailing dimensions that are normalized together. `offset` is added to the weight. With `round_first`
+the normalized values are rounded to the input's dtype before they meet it.
+"""
+
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +12,6 @@ from typing import Any
 import torch
 
 from gpuopt.ops.norm import reference
-from gpuopt.ops.norm.reference import Scaling
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import HAS_TRITON, describe
 from gpuopt.runtime.memory import empty
@@ -18,15 +22,18 @@ if HAS_TRITON:
 Tensor = torch.Tensor
 
 
-def _matrix_shape(x: Tensor, dims: int) -> tuple[int, int]:
-    shape = tuple(x.shape)
+@functools.lru_cache(1024)
+def _matrix_shape(shape: torch.Size, dims: int) -> tuple[int, int]:
     return math.prod(shape[:-dims]), math.prod(shape[-dims:])
 
 
+def _outputs(x: Tensor, residual: Tensor | None, rows: int, dtype: torch.dtype) -> Outputs:
+    total = None if residual is None else empty(x, x.shape, torch.promote_types(x.dtype, residual.dtype))
+    return empty(x, x.shape, dtype), total, empty(x, (rows,), torch.float32)
+
+
 def _allocate(x: Tensor, residual: Tensor | None, _: Tensor | None, dims: int, dtype: torch.dtype, *__: Any) -> Outputs:
-    shape = tuple(x.shape)
-    total = None if residual is None else empty(x, shape, torch.promote_types(x.dtype, residual.dtype))
-    return empty(x, shape, dtype), total, empty(x, (math.prod(shape[:-dims]),), torch.float32)
+    return _outputs(x, residual, math.prod(x.shape[:-dims]), dtype)
 
 
 def _run(
@@ -39,9 +46,10 @@ def _run(
     offset: float,
     round_first: bool,
 ) -> Outputs:
-    outputs, device = _allocate(x, residual, weight, dims, dtype), describe(x.device)
+    shape, device = _matrix_shape(x.shape, dims), describe(x.device)
+    y, total, inverse_rms = outputs = _outputs(x, residual, shape[0], dtype)
     forward = launcher.forward if device.has_kernels else reference.forward
-    forward(device, _matrix_shape(x, dims), eps, Scaling(offset, round_first), x, residual, weight, *outputs)
+    forward(device, shape, eps, offset, round_first, x, residual, weight, y, total, inverse_rms)
     return outputs
 
 
@@ -66,7 +74,7 @@ def _run_backward(
     tensors, device = (dy, dtotal, x, weight, inverse_rms), describe(x.device)
     grads = _allocate_backward(*tensors, weight_grad)
     backward = launcher.backward if device.has_kernels else reference.backward
-    backward(device, _matrix_shape(x, dims), Scaling(offset, round_first), *tensors, *grads)
+    backward(device, _matrix_shape(x.shape, dims), offset, round_first, *tensors, *grads)
     return grads
 
 

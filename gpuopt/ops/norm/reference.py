@@ -1,7 +1,5 @@
 """RMSNorm in plain PyTorch, in float32. Each function takes its launcher's arguments, and writes the same outputs."""
 
-from typing import NamedTuple
-
 import torch
 
 from gpuopt.runtime.device import Device
@@ -9,22 +7,16 @@ from gpuopt.runtime.device import Device
 Tensor = torch.Tensor
 
 
-class Scaling(NamedTuple):
-    """How the weight meets the normalized values."""
-
-    offset: float  # added to the weight
-    round_first: bool  # the normalized values are rounded to the input's dtype
-
-
-def _weighted(values: Tensor, weight: Tensor | None, scaling: Scaling) -> Tensor:
-    return values if weight is None else values * (weight.float().flatten() + scaling.offset)
+def _weighted(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
+    return values if weight is None else values * (weight.float().flatten() + offset)
 
 
 def forward(
     device: Device,
     shape: tuple[int, int],
     eps: float,
-    scaling: Scaling,
+    offset: float,
+    round_first: bool,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -37,13 +29,14 @@ def forward(
     values = x.reshape(shape).float()
     inverse_rms.copy_(torch.rsqrt(values.square().mean(1) + eps))
     normed = values * inverse_rms[:, None]
-    y.view(shape).copy_(_weighted(normed.to(x.dtype) if scaling.round_first else normed, weight, scaling))
+    y.view(shape).copy_(_weighted(normed.to(x.dtype) if round_first else normed, weight, offset))
 
 
 def backward(
     device: Device,
     shape: tuple[int, int],
-    scaling: Scaling,
+    offset: float,
+    round_first: bool,
     dy: Tensor,
     dtotal: Tensor | None,
     x: Tensor,
@@ -53,8 +46,8 @@ def backward(
     dweight: Tensor | None,
 ) -> None:
     dy, inverse_rms = dy.reshape(shape).float(), inverse_rms[:, None]
-    normed, dnormed = x.reshape(shape) * inverse_rms, _weighted(dy, weight, scaling)
+    normed, dnormed = x.reshape(shape) * inverse_rms, _weighted(dy, weight, offset)
     grad = (dnormed - normed * (dnormed * normed).mean(1, keepdim=True)) * inverse_rms
     dx.view(shape).copy_(grad if dtotal is None else grad + dtotal.reshape(shape))
     if dweight is not None:
-        dweight.view(shape[1]).copy_((dy * (normed.to(x.dtype) if scaling.round_first else normed)).sum(0))
+        dweight.view(shape[1]).copy_((dy * (normed.to(x.dtype) if round_first else normed)).sum(0))

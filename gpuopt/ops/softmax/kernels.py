@@ -52,12 +52,8 @@ def softmax_kernel(
     x_strides: tl.tuple,
     y_strides: tl.tuple,
     WHOLE: tl.constexpr,
-    STAGES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    FIRST: tl.constexpr = "",
-    SECOND: tl.constexpr = "evict_first",
-    OUT: tl.constexpr = "evict_first",
 ) -> None:
     """Read rows of x; write their softmax. A row with no finite value comes out as NaN, as in PyTorch."""
     PRECISE: tl.constexpr = y.dtype.element_ty == tl.float32
@@ -70,16 +66,16 @@ def softmax_kernel(
         # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
         largest, totals = tl.full((HEIGHT, 1), _LOWEST, tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
         tiles = tl.cdiv(width, WIDTH).to(tl.int32)
-        for j in tl.range(tiles, num_stages=STAGES):
-            values = _read(x, x_strides, where, span(j, WIDTH), float("-inf"), FIRST)
+        for j in range(tiles):
+            values = _read(x, x_strides, where, span(j, WIDTH), float("-inf"), "")
             raised = tl.maximum(largest, tl.max(values, 1)[:, None])
             totals = totals * exp(largest - raised, PRECISE) + exp(values - raised, PRECISE)
             largest = raised
         share = tl.div_rn(1.0, tl.sum(totals, 1))[:, None]
-        for j in tl.range(tiles, num_stages=STAGES):
+        for j in range(tiles):
             columns = span(tiles - 1 - j, WIDTH)
-            values = _read(x, x_strides, where, columns, 0.0, SECOND)
-            _write(y, y_strides, where, columns, exp(values - largest, PRECISE) * share, OUT)
+            values = _read(x, x_strides, where, columns, 0.0, "evict_first")
+            _write(y, y_strides, where, columns, exp(values - largest, PRECISE) * share, "evict_first")
 
 
 @triton.jit
@@ -93,12 +89,8 @@ def softmax_backward_kernel(
     y_strides: tl.tuple,
     dx_strides: tl.tuple,
     WHOLE: tl.constexpr,
-    STAGES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    FIRST: tl.constexpr = "",
-    SECOND: tl.constexpr = "evict_first",
-    OUT: tl.constexpr = "evict_first",
 ) -> None:
     """Read rows of y and dy; write y times dy's distance from its mean under y."""
     where = _locate(height, width, HEIGHT)
@@ -109,12 +101,12 @@ def softmax_backward_kernel(
     else:
         products = tl.zeros((HEIGHT, WIDTH), tl.float32)
         tiles = tl.cdiv(width, WIDTH).to(tl.int32)
-        for j in tl.range(tiles, num_stages=STAGES):
-            grad = _read(dy, dy_strides, where, span(j, WIDTH), 0.0, FIRST)
-            products += grad * _read(y, y_strides, where, span(j, WIDTH), 0.0, FIRST)
+        for j in range(tiles):
+            grad = _read(dy, dy_strides, where, span(j, WIDTH), 0.0, "")
+            products += grad * _read(y, y_strides, where, span(j, WIDTH), 0.0, "")
         mean = tl.sum(products, 1)[:, None]
-        for j in tl.range(tiles, num_stages=STAGES):
+        for j in range(tiles):
             columns = span(tiles - 1 - j, WIDTH)
-            grad = _read(dy, dy_strides, where, columns, 0.0, SECOND)
-            shares = _read(y, y_strides, where, columns, 0.0, SECOND)
-            _write(dx, dx_strides, where, columns, shares * (grad - mean), OUT)
+            grad = _read(dy, dy_strides, where, columns, 0.0, "evict_first")
+            shares = _read(y, y_strides, where, columns, 0.0, "evict_first")
+            _write(dx, dx_strides, where, columns, shares * (grad - mean), "evict_first")

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 import torch
 from triton import cdiv, next_power_of_2
 
-from gpuopt.ops.rows import LoopTile, whole_rows
+from gpuopt.ops.rows import whole_rows
 from gpuopt.ops.softmax import kernels
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, dtypes_of
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
 
 
-def choose_tile(device: Device, width: int, inner: int, element_bytes: int, backward: bool) -> LoopTile:
-    """A tile for rows of `width` values that lie `inner` apart. The kernel loads `element_bytes` for each."""
+def choose_tile(width: int, inner: int, backward: bool) -> Tile:
+    """A tile for rows of `width` values that lie `inner` apart."""
     if inner > 1:  # memory runs across the rows, so the tile must be tall enough to fill cache lines
         height, padded, _ = whole_rows(min(width, 512), 2048, per_thread=16)
         height = min(max(height, 32), next_power_of_2(inner))
-        return LoopTile(height, padded, max(height * padded // 1024, 1))
+        return Tile(height, padded, max(height * padded // 1024, 1))
     if width <= (16384 if backward else 32768):
-        return LoopTile(*whole_rows(width, 2048, per_thread=16))
-    return LoopTile(1, 16384, warps=32)
+        return Tile(*whole_rows(width, 2048, per_thread=16))
+    return Tile(1, 16384, warps=32)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -29,13 +29,13 @@ def _plan(device: Device, sizes: tuple[int, int, int], strides: Strides, dtypes:
     """`sizes` and each of the `strides` are for the dimensions before softmax's, softmax's own, and those after."""
     outer, width, inner = sizes
     backward = len(dtypes) == 3
-    tile = choose_tile(device, width, inner, sum(dtype.itemsize for dtype in dtypes[:-1] if dtype), backward)
+    tile = choose_tile(width, inner, backward)
     if inner == 1:
         batches, height, steps = 1, outer, [(each[0], each[1], 0) for each in strides if each]
     else:
-        batches, height, steps = outer, inner, [each[::-1] for each in strides if each]
+        batches, height, steps = outer, inner, [(each[2], each[1], each[0]) for each in strides if each]
     kernel = kernels.softmax_backward_kernel if backward else kernels.softmax_kernel
-    constants = tile.constants(WHOLE=tile.width >= width, STAGES=tile.stages)
+    constants = tile.constants(WHOLE=tile.width >= width)
     return Launch(kernel, batches * cdiv(height, tile.height) if width else 0, (height, width, *steps), constants)
 
 

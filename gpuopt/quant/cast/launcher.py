@@ -22,13 +22,13 @@ class CastConfig(Tile):
 
 _SCAN = Tile(64, 128, warps=2, registers=168)
 _DECODE = Tile(8, 256, warps=4)
-_ROW_STRIP, _COLUMN_STRIP = Tile(16, 512, warps=8), Tile(256, 32, warps=8)
+_ROW_STRIP, _COLUMN_STRIP = Tile(8, 1024, warps=8), Tile(512, 16, warps=8)
 _CLEARED_LINES = 1024
 
 
 def in_one_launch(height: int, width: int) -> bool:
-    """Whether a folded cast is small enough for a program to take whole lines."""
-    return height * width <= 2**22 and max(height, width) <= 4096
+    """Whether a folded cast is so small that strips of whole lines take the card no longer than tiles do."""
+    return height * width <= 2**22 and height <= 2048 and width <= 4096
 
 
 def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
