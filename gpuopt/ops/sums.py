@@ -18,7 +18,7 @@ def finish_sums_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read the partial sums; write their totals. A tall tile is narrow, so that few columns still make many programs."""
+    """Read the partial sums; write their totals. A tall tile is narrow, so few columns still make many programs."""
     columns = span(tl.program_id(0), WIDTH)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for start in range(0, height, HEIGHT):

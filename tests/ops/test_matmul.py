@@ -60,6 +60,13 @@ def test_transposed_operands_are_not_copied(kernel_device, shapes, monkeypatch):
     assert [tensor.data_ptr() for tensor in seen] == [a.data_ptr(), b.data_ptr()]
 
 
+def test_odd_shapes_are_padded_for_tma(device):
+    a, b = random(device, (2, 257, 259), (1, 261, 259))
+    assert_accurate(gpuopt.matmul, torch.matmul, [a, b.mT])
+    shifted = a.flatten()[1 : 1 + 256 * 272].view(256, 272)
+    assert_product(gpuopt.matmul(shifted, shifted.T), shifted, shifted)
+
+
 def test_a_weights_gradient_has_its_layout(real_device):
     a, b = random(real_device, (5, 7), (7, 9))
     for layout in (b, b.T.contiguous().T):

@@ -89,7 +89,7 @@ def test_a_tail_is_split_only_where_it_would_leave_the_card_idle():
     assert choice(132 * 128, 256, 8192)[1] == config.Schedule(132, 0, 0, 0)
     for sizes in [(133 * 128, 256, 8192), (256, 256, 65536)]:
         schedule = choice(*sizes)[1]
-        assert schedule.whole % 132 == 0 and schedule.tail * schedule.splits > 64
+        assert schedule.whole % 132 == 0 and schedule.splits >= 16
         assert (schedule.splits - 1) * schedule.share < sizes[2] <= schedule.splits * schedule.share
     assert choice(64, 64, 64)[1].tail == 0
 

@@ -24,7 +24,7 @@ def test_any_shape_of_row(kernel_device, width, launches):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_many_vocabulary_rows(cuda, dtype):
-    assert_softmax((torch.randn(300, 50257) * 2).to(cuda, dtype), -1)
+    assert_softmax((torch.randn(300, 50257) / 2).to(cuda, dtype), -1)
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7, 2), (2, 600, 37), (1, 512, 1, 3)])

@@ -64,12 +64,13 @@ _PARTIAL_SUM = 2.8e-6  # writing one and reading it back
 
 
 def _schedules(config: MatmulConfig, tiles: int, K: int, processors: int) -> Iterator[Schedule]:
-    """No split, and the splits that spread a last, partly filled wave over a few full ones."""
+    """No split, and the splits that spread a last, partly filled wave over more of the card or over a few waves."""
     yield Schedule(tiles, 0, 0, 0)
     tail, steps = tiles % processors, cdiv(K, config.tile_k)
-    for waves in range(1, 5) if tail and steps else ():
-        share = cdiv(steps, waves * processors // tail)
-        if share < steps:
+    for waves in (0.25, 0.5, 1, 2, 3, 4):
+        splits = min(int(waves * processors) // tail, steps) if tail else 0
+        if splits > 1:
+            share = cdiv(steps, splits)
             yield Schedule(tiles - tail, tail, cdiv(steps, share), share * config.tile_k)
 
 

@@ -15,6 +15,7 @@ from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.tma import LARGEST_SIZE, Describer, describer
 
 Tensor = torch.Tensor
+_WORTH_PADDING = 256  # from this M, N and K on, copying an operand costs less than reading it unaligned
 
 
 class _Matrices(NamedTuple):
@@ -140,6 +141,17 @@ def _matrices(x: Tensor) -> tuple[Tensor, _Matrices]:
     return x, _Matrices._make((*x.shape, *x.stride()) if x.dim() == 3 else (1, *x.shape, 0, *x.stride()))
 
 
+def _for_tma(x: Tensor, matrices: _Matrices) -> tuple[Tensor, _Matrices]:
+    """x if TMA can address it, or else a copy in the same order whose lines are padded to 128 bytes."""
+    if x.data_ptr() % 16 == 0 and matrices.fits_tma(x.dtype):
+        return x, matrices
+    source = x[:1] if x.dim() == 3 and matrices.batch_stride == 0 else x
+    source = source.mT if matrices.transposed else source
+    *leading, length = source.shape
+    copy = empty(x, (*leading, length + -length % 64), x.dtype)[..., :length].copy_(source)
+    return _matrices((copy.mT if matrices.transposed else copy).expand(x.shape))
+
+
 def multiply(
     device: Device,
     a: Tensor,
@@ -152,6 +164,8 @@ def multiply(
     if b.dim() == 2 and (a.is_contiguous() or a.stride(-2) != 1):
         a = as_matrix(a)  # one tall product fills its tiles better than a batch
     (a, a_matrices), (b, b_matrices) = _matrices(a), _matrices(b)
+    if min(a_matrices.rows, *b_matrices[1:3]) >= _WORTH_PADDING and device.capability >= 90 and a.itemsize == 2:
+        (a, a_matrices), (b, b_matrices) = _for_tma(a, a_matrices), _for_tma(b, b_matrices)
     aligned = (a.data_ptr() | b.data_ptr()) % 16 == 0
     tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     problem = _Problem(a_matrices, b_matrices, dtypes_of(a, out, linear, bias), activation, aligned, tf32)

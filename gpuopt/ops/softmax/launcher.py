@@ -20,7 +20,7 @@ def choose_tile(width: int, inner: int, backward: bool) -> Tile:
         height = min(max(height, 32), next_power_of_2(inner))
         return Tile(height, padded, max(height * padded // 1024, 1))
     if width <= (16384 if backward else 32768):
-        return Tile(*whole_rows(width, 2048, per_thread=16))
+        return Tile(*whole_rows(width, 4096, per_thread=32))
     return Tile(1, 16384, warps=32)
 
 
