@@ -33,7 +33,7 @@ def _rates(a: torch.Tensor, b: torch.Tensor) -> tuple[float, float]:
     true = a[..., -256:, :].double() @ b.double()
     for name, work in works.items():
         checked_error(name, work()[..., -256:, :], true, 1e-2)
-    ours, theirs = (2 * a.numel() * b.shape[-1] / time / 1e12 for time in kernel_seconds(works, 21).values())
+    ours, theirs = (2 * a.numel() * b.shape[-1] / time / 1e12 for time in kernel_seconds(works, 45).values())
     return ours, theirs
 
 

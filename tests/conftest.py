@@ -93,3 +93,12 @@ def cuda(request, monkeypatch):
 @pytest.fixture(params=["mxfp8-folded", "mxfp8-exact"])
 def recipe(request):
     return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Every launch that is made."""
+    launch = pytest.importorskip("gpuopt.runtime.launch")
+    seen, call = [], launch.Launch.__call__
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self, *tensors: seen.append(self) or call(self, *tensors))
+    return seen

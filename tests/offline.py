@@ -77,9 +77,11 @@ def row_ops():
     for width, dtype in ((768, torch.bfloat16), (4096, torch.float32), (16384, torch.bfloat16), (40000, torch.float16)):
         x, weight = leaf(64, width, dtype=dtype), leaf(width, dtype=dtype)
         results.append(sum(gpuopt.add_rms_norm(x, x, (width,), weight)))
+    for width in (5120, 20000):  # strided rows go through shared memory
+        results += [gpuopt.rms_norm(leaf(width, 64).T, (width,), leaf(width)), gpuopt.softmax(leaf(width, 64).T, 1)]
     results += [gpuopt.softmax(leaf(1024, width), dim) for width, dim in ((4096, 1), (128256, 1), (4096, 0))]
     for y in results:
-        y.backward(torch.empty_like(y))
+        y.backward(y.new_empty(y.shape))
 
 
 def tiled_matmuls(capability):

@@ -8,6 +8,7 @@ import torch
 from triton import cdiv
 
 from gpuopt.runtime import direct
+from gpuopt.runtime.tma import require_context
 
 # Launchers keep this many shapes each. A shape that has dropped out is planned again, not compiled again.
 PLANS_KEPT = 4096
@@ -54,6 +55,8 @@ class Launch:
     _direct: direct.Launcher | None = field(default=None, init=False, repr=False)
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
+        if self.descriptors:
+            require_context()
         if (self._direct is not None and self._direct(tensors)) or self.programs == 0:
             return
         descriptors = [describe(tensor) for describe, tensor in zip(self.descriptors, tensors, strict=False)]

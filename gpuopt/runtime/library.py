@@ -28,6 +28,8 @@ def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
     """True if no compiler, tracer, dispatch mode or subclass needs to see an op, and memory holds the values."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
+    if torch._C._len_torch_function_stack() and torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return False
     for tensor in tensors:
         # Autograd makes tensors whose negation, or whose zeros, only the dispatcher spells out.
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()):

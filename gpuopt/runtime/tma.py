@@ -1,5 +1,6 @@
 """Describing tensors to TMA, the copy engine of Hopper and later cards."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,20 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 Describer = Callable[[torch.Tensor], Any]
 LARGEST_SIZE = 2**31 - 512  # coordinates are 32 bits, and a tile may reach past the end
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def require_context() -> None:
+    """Encoding a descriptor needs a current CUDA context, which a thread lacks until it has called the runtime."""
+    if not _thread.has_context and torch.cuda.is_initialized():
+        torch.cuda.set_device(torch.cuda.current_device())
+        _thread.has_context = True
 
 
 def describer(

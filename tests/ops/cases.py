@@ -38,7 +38,10 @@ class Case(NamedTuple):
 
     def inputs(self, device, shape=(35, 48), dtype=torch.bfloat16):
         shapes = {"x": shape, "v": shape[-1:], "w": (shape[-1], 24), "b": (24,)}
-        return [torch.randn(shapes[kind]).to(device, dtype) for kind in self.kinds]
+        return [
+            torch.randn(shapes[kind], device="meta" if device == "meta" else "cpu").to(device, dtype)
+            for kind in self.kinds
+        ]
 
 
 CASES = {

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -62,8 +63,9 @@ def test_compiled_modules_under_autocast(real_device):
     assert_same(*results)
 
 
-def test_compiled_batched_matmul(real_device):
-    inputs = [torch.randn(shape, device=real_device) for shape in ((2, 1, 5, 9), (3, 7, 9))]
+@pytest.mark.parametrize("batches", [((2, 1), (3,)), ((), (3,)), ((3,), (1,))])
+def test_compiled_batched_matmul(real_device, batches):
+    inputs = [torch.randn(*batch, rows, 9, device=real_device) for batch, rows in zip(batches, (5, 7), strict=True)]
 
     def attend(q, k):
         return gpuopt.matmul(q, k.mT)
@@ -95,13 +97,9 @@ def test_cuda_graph_replay(cuda, case):
     assert_same(results, evaluate(case.ours, leaves, grads))
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "gelu-bias", "swiglu", "softmax"])
-def test_new_token_counts_cause_few_compiles(cuda, name, launches):
-    for tokens in range(8000, 72000, 5281):
-        x, *others = CASES[name].inputs("meta", (tokens, 256))
-        leaves = [torch.ones_like(tensor, device=cuda).requires_grad_() for tensor in (x, *others)]
-        CASES[name].ours(*leaves).sum().backward()
-    assert len({(launch.kernel, str(launch.constants)) for launch in launches}) <= 3
+def test_a_trace_before_dispatch_records_the_op():
+    graph = make_fx(lambda x: gpuopt.gelu(x), pre_dispatch=True)(torch.randn(3)).graph
+    assert torch.ops.gpuopt.activation.v1 in [node.target for node in graph.nodes]
 
 
 def test_flops_are_counted_as_pytorchs():

@@ -25,6 +25,9 @@ def random(device, *shapes, dtype=torch.bfloat16):
         ((3, 7, 9), (3, 9, 5)),
         ((7, 9), (3, 9, 5)),
         ((3, 7, 9), (1, 9, 5)),
+        ((7, 9), (1, 1, 9, 5)),
+        ((1, 1, 7, 9), (3, 9, 5)),
+        ((7, 9), (0, 9, 5)),
         ((2, 1, 7, 9), (3, 9, 5)),
         ((0, 7, 9), (1, 9, 5)),
         ((2, 7, 0), (2, 0, 5)),
@@ -58,6 +61,16 @@ def test_transposed_operands_are_not_copied(kernel_device, shapes, monkeypatch):
     monkeypatch.setattr(Launch, "__call__", lambda self, *tensors: seen.extend(tensors[:2]))
     gpuopt.matmul(a, b)
     assert [tensor.data_ptr() for tensor in seen] == [a.data_ptr(), b.data_ptr()]
+
+
+def test_a_broadcast_matrix_gets_its_gradient_from_one_product(device):
+    """Rounded for each of the batch, these gradients would overflow before they cancel."""
+    lone = torch.ones(2, 2, device=device, dtype=torch.float16)
+    batch = torch.stack([lone * 300, lone * -299])
+    grads = [torch.full_like(batch, 256)]
+    for matrix in (lone, lone[None]):
+        assert evaluate(gpuopt.matmul, [matrix, batch], grads)[1].eq(512).all()
+        assert evaluate(gpuopt.matmul, [batch, matrix], grads)[2].eq(512).all()
 
 
 def test_odd_shapes_are_padded_for_tma(device):

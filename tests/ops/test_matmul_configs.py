@@ -14,7 +14,7 @@ from triton import cdiv
 from gpuopt.ops.matmul import config, launcher
 
 H100 = Device(90, 132, gluon=True)
-CONFIGS = config.SIXTEEN_BIT + config.FLOAT32
+CONFIGS = config.SIXTEEN_BIT + config.TF32 + config.FLOAT32
 
 
 @pytest.fixture(params=CONFIGS, ids=lambda tile: f"{tile.tile_m}x{tile.tile_n}x{tile.tile_k}-{tile.gluon}-{tile.tma}")
@@ -23,6 +23,11 @@ def forced(request, device, monkeypatch):
     tile, card = request.param, describe(device)
     if not card.has_kernels or (tile.gluon and not card.gluon) or (tile.tma and card.capability < 90):
         pytest.skip("this tier does not run that kernel")
+    if tile in config.TF32:
+        if device.type != "cuda":
+            pytest.skip("the interpreter runs the same code for true float32")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("high")
 
     def run(shape, transposed=(False, False), split=False, activation=None, out_dtype=None, batch=(), dtype=None):
         def choose(card, sizes, *_):
@@ -34,9 +39,10 @@ def forced(request, device, monkeypatch):
             return tile, config.Schedule(tiles - tail, tail, cdiv(steps, share), share * tile.tile_k)
 
         monkeypatch.setattr(launcher, "choose_matmul", choose)
-        dtype = torch.float32 if tile in config.FLOAT32 else dtype or torch.bfloat16
-        a, weight, bias, _ = problem(device, *shape, dtype)
+        a, weight, bias, _ = problem(device, *shape, dtype or torch.bfloat16)
         a, b = a.expand(*batch, -1, -1), (weight.T * torch.rand(*batch, 1, 1).to(a)).contiguous()
+        if tile not in config.SIXTEEN_BIT:
+            a, b = a.float(), b.float()  # 16-bit values, which TF32 holds exactly
         a, b = (x.mT.contiguous().mT if flag else x for x, flag in zip((a, b), transposed, strict=True))
         small, results = Device(card.capability, 5, card.gluon), []
         for _ in range(2):  # the second call takes the direct launcher

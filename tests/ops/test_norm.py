@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,6 +129,11 @@ def test_backward_stages_fit_in_shared_memory(capability):
 def test_bad_arguments(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gpuopt.rms_norm(torch.ones(3, 4), *arguments, **options)
+
+
+def test_numpy_numbers_are_accepted():
+    x = torch.randn(3, 4)
+    assert_same(gpuopt.RMSNorm(4, np.float32(0.5))(x), gpuopt.RMSNorm(4, 0.5)(x))
 
 
 def test_a_residual_is_not_broadcast():

@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,6 +55,11 @@ def test_the_input_is_cast_to_dtype_first(device, source, dtype):
     x = (torch.randn(20, 50) * 20).to(device, source)
     found = evaluate(partial(gpuopt.softmax, dim=1, dtype=dtype), [x])
     assert_same(found, evaluate(lambda x: gpuopt.softmax(x.to(dtype), 1), [x]))
+
+
+def test_integers_with_a_dtype_and_a_numpy_dim():
+    x = torch.arange(12).view(3, 4)
+    assert_same(gpuopt.softmax(x, np.int64(1), dtype=torch.float32), gpuopt.softmax(x.float(), 1))
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import gpuopt
 from gpuopt import Recipe
+from gpuopt.runtime.device import describe
 from tests.oracle import DTYPES, assert_linear, assert_same, layouts, problem, relative_error, run
 
 
@@ -148,3 +149,12 @@ def test_the_float32_matmul_setting_changes_no_bits(real_device, recipe):
         assert_same(run(*tensors, recipe), expected)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_small_folded_step_is_six_launches(kernel_device, launches):
+    run(*problem(kernel_device, 2048, 32, 16), "mxfp8-folded")
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names.count("fold_strips_kernel") == 3 and (len(names) == 6 or not describe(kernel_device).has_fp8)
+    launches.clear()
+    gpuopt.mx_linear(*problem(kernel_device, 2049, 32, 16)[:2], recipe="mxfp8-folded")
+    assert [launch.kernel.__name__ for launch in launches].count("fold_strips_kernel") == 1  # X has become too tall

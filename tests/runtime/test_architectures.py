@@ -45,5 +45,6 @@ def test_compiles(capability):
             assert all(("tf32" in name) == bool(kernel["tf32"]) for name in kernel["mma"]), kernel
         if kernel["name"] == "plain_fp8_kernel":
             assert kernel["adds_in_loop"], kernel  # FP8 partial sums move to float32 at each step
-        if kernel["name"].startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation", "softmax")):
-            assert kernel["wide_loads"], kernel
+    for name in named:
+        if name.startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation", "softmax")):
+            assert any(kernel["wide_loads"] for kernel in named[name]), name

@@ -1,11 +1,13 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import gpuopt
 from gpuopt.runtime.device import triton_release
+from tests.ops.cases import CASES
 from tests.oracle import assert_same, problem, run
 
 pytest.importorskip("triton")
@@ -63,6 +65,24 @@ def test_new_token_counts_cause_few_compiles(cuda, through_triton):
     for tokens in range(8000, 72000, 1283):
         layer(torch.randn(tokens, 2048, device=cuda, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
     assert len({kernel.hash for kernel in through_triton}) <= 12
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "gelu-bias", "swiglu", "softmax", "matmul"])
+def test_new_token_counts_cause_few_compiles_of_the_fused_ops(cuda, name, through_triton):
+    for tokens in range(8000, 72000, 1283):
+        leaves = [torch.ones_like(x, device=cuda).requires_grad_() for x in CASES[name].inputs("meta", (tokens, 256))]
+        CASES[name].ours(*leaves).sum().backward()
+    assert len({kernel.hash for kernel in through_triton}) <= (24 if name == "matmul" else 4)
+
+
+def test_a_thread_whose_first_cuda_call_is_ours(cuda):
+    a, b = problem(cuda, *LARGE)[:2]
+    expected = gpuopt.matmul(a, b.T)
+    for rows in (len(a), len(a) - 128):  # a direct launch, then one through Triton
+        gpuopt.matmul(a, b.T)  # leaves a block in the allocator's cache
+        with ThreadPoolExecutor(1) as thread:
+            found = thread.submit(gpuopt.matmul, a[:rows], b.T).result()
+        torch.testing.assert_close(found, expected[:rows], rtol=0.02, atol=0.02)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

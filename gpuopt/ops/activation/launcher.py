@@ -20,7 +20,7 @@ _TURNS = 16
 
 def choose_tile(shape: tuple[int, int], summing: bool) -> Tile:
     if summing:
-        return Tile(*whole_rows(min(shape[1], 1024), 2048, per_thread=16))
+        return Tile(*whole_rows(min(shape[1], 1024), 4096, per_thread=32))
     return Tile(*whole_rows(2048 if shape[0] == 1 else min(shape[1], 2048), 2048, per_thread=16))
 
 

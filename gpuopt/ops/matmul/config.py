@@ -48,8 +48,8 @@ SIXTEEN_BIT = (
     MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.42),
 )
 TF32 = (
-    MatmulConfig(False, 128, 128, 32, stages=3, warps=8, rate=0.2),
-    MatmulConfig(False, 64, 64, 32, stages=3, warps=4, rate=0.12),
+    MatmulConfig(False, 256, 64, 32, stages=3, warps=8, rate=0.15),
+    MatmulConfig(False, 64, 64, 32, stages=3, warps=4, rate=0.1),
 )
 FLOAT32 = (
     MatmulConfig(False, 128, 128, 16, stages=3, warps=8, rate=0.055),

@@ -1,5 +1,7 @@
 """`matmul`: checking the arguments, and bringing them to the shapes and the dtype that the op takes."""
 
+import math
+
 import torch
 
 from gpuopt.ops.activation.reference import ACTIVATIONS
@@ -48,7 +50,13 @@ def checked_matmul(
 
     left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     if right.dim() > 2:
-        left, right = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1)
+        # A lone matrix is not expanded, so that its gradient is one product and not one for each of the batch.
+        if math.prod(right.shape[:-2]) == 1:
+            left, right = left.expand(*batch, -1, -1), right.reshape(right.shape[-2:])
+        elif math.prod(left.shape[:-2]) == 1:
+            left, right = left.reshape(left.shape[-2:]), right.expand(*batch, -1, -1)
+        else:
+            left, right = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1)
     training = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace must not depend on the grad mode
     training = training and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
     out = product(left, right, bias, activation, training and activation is not None)[0]

@@ -1,6 +1,7 @@
 """`rms_norm` and `add_rms_norm`: checking the arguments and settling the output dtype."""
 
 import math
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from gpuopt.runtime.checks import check_companion, check_float_tensor
 from gpuopt.runtime.library import refuse_transforms
 
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
+_NUMBERS = (float, int, numbers.Real)  # the first two are much quicker to test
 _IN_FLOAT32 = autocast_devices("aten::rms_norm")
 
 
@@ -53,11 +55,11 @@ def add_rms_norm(
 
 
 def check_options(eps: float | None, round_before_weight: bool, weight_offset: float, has_weight: bool) -> None:
-    if eps is not None and not (isinstance(eps, (float, int)) and 0 <= eps < math.inf):
+    if eps is not None and not (isinstance(eps, _NUMBERS) and 0 <= eps < math.inf):
         raise ValueError(f"eps must be None or a finite number that is not negative; got {eps!r}")
     if not isinstance(round_before_weight, bool):
         raise TypeError(f"round_before_weight must be True or False; got {round_before_weight!r}")
-    if not (isinstance(weight_offset, (float, int)) and -math.inf < weight_offset < math.inf):
+    if not (isinstance(weight_offset, _NUMBERS) and -math.inf < weight_offset < math.inf):
         raise ValueError(f"weight_offset must be a finite number; got {weight_offset!r}")
     if weight_offset != 0 and not has_weight:
         raise ValueError(f"weight_offset must be 0 where there is no weight; got {weight_offset!r}")

@@ -7,31 +7,29 @@ import torch
 from triton import cdiv
 
 from gpuopt.ops.norm import kernels
-from gpuopt.ops.rows import LoopTile, whole_rows
+from gpuopt.ops.rows import PART_OF_A_ROW, LoopTile, whole_rows, widest_row
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
 from gpuopt.runtime.memory import all_strided, empty, strided
 
 Tensor = torch.Tensor
-_PART_OF_A_ROW = Tile(1, 8192, warps=16)
 
 
-def choose_forward(width: int) -> Tile:
-    return Tile(*whole_rows(width, 2048, per_thread=16)) if width <= 32768 else _PART_OF_A_ROW
+def choose_forward(device: Device, width: int) -> Tile:
+    return Tile(*whole_rows(width, 2048, per_thread=16)) if width <= widest_row(device) else PART_OF_A_ROW
 
 
 def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
     """`element_bytes` is what the kernel loads for each element, over all of its inputs."""
-    if width > 16384:
-        return LoopTile(2, 1024, warps=4, residents=8)
-    if width > 8192:  # the registers are full, and staging would spill them
+    if 8192 < width <= 16384:  # the registers are full, and staging would spill them
         return LoopTile(1, 16384, warps=32)
-    height, padded, warps = whole_rows(width, 8192, per_thread=32)
-    room = device.shared_bytes // (height * (padded * element_bytes + 4) + 2048)
+    height, padded, warps = whole_rows(width if width <= 8192 else 1024, 8192, per_thread=32)
+    # A strided input also passes through shared memory, in float32.
+    room = (device.shared_bytes - 4 * height * padded - 2048) // (height * (padded * element_bytes + 8))
     if room < 2:
         return LoopTile(height, padded, warps, residents=2)
-    return LoopTile(height, padded, warps, stages=1 + min(room, 2 if width == padded else 3))
+    return LoopTile(height, padded, warps, stages=1 + min(room, 3 if width < padded else 2))
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -44,7 +42,7 @@ def _plan_forward(
     strides: Strides,
     dtypes: Dtypes,
 ) -> Launch:
-    tile = choose_forward(shape[1])
+    tile = choose_forward(device, shape[1])
     constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, WHOLE=tile.width >= shape[1])
     return Launch(kernels.rms_norm_kernel, cdiv(shape[0], tile.height), (*shape, *strides, eps), constants)
 
@@ -88,7 +86,7 @@ def _plan_backward(
     bands = cdiv(down, turns)  # the fewest that finish in as many turns
     overlap = None
     if across > 1:
-        constants = _PART_OF_A_ROW.constants(OFFSET=offset)
+        constants = PART_OF_A_ROW.constants(OFFSET=offset)
         overlap = Launch(kernels.rms_norm_overlap_kernel, height, (*shape, strides[0], strides[2]), constants)
     constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, STAGES=tile.stages)
     write = Launch(kernels.rms_norm_backward_kernel, bands * across, (*shape, bands, *strides), constants)

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 import torch
 from triton import cdiv, next_power_of_2
 
-from gpuopt.ops.rows import whole_rows
+from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows, widest_row
 from gpuopt.ops.softmax import kernels
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
 
 
-def choose_tile(width: int, inner: int, backward: bool) -> Tile:
+def choose_tile(device: Device, width: int, inner: int, backward: bool) -> Tile:
     """A tile for rows of `width` values that lie `inner` apart."""
     if inner > 1:  # memory runs across the rows, so the tile must be tall enough to fill cache lines
         height, padded, _ = whole_rows(min(width, 512), 2048, per_thread=16)
         height = min(max(height, 32), next_power_of_2(inner))
         return Tile(height, padded, max(height * padded // 1024, 1))
-    if width <= (16384 if backward else 32768):
+    if width <= (16384 if backward else widest_row(device)):
         return Tile(*whole_rows(width, 4096, per_thread=32))
-    return Tile(1, 16384, warps=32)
+    return PART_OF_A_ROW
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -29,7 +29,7 @@ def _plan(device: Device, sizes: tuple[int, int, int], strides: Strides, dtypes:
     """`sizes` and each of the `strides` are for the dimensions before softmax's, softmax's own, and those after."""
     outer, width, inner = sizes
     backward = len(dtypes) == 3
-    tile = choose_tile(width, inner, backward)
+    tile = choose_tile(device, width, inner, backward)
     if inner == 1:
         batches, height, steps = 1, outer, [(each[0], each[1], 0) for each in strides if each]
     else:
