@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 import gpuopt
 from benchmarks import kernels, linear, rows, tiled
@@ -51,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS), help="default: all")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    parser.add_argument("--autotune", action="store_true", help="let torch.compile search for its kernels; slow")
     args = parser.parse_args()
     if args.json.is_dir() or not args.json.parent.is_dir():
         parser.error(f"--json must be a file in a folder that exists; got {args.json}")
@@ -61,10 +63,13 @@ def main() -> None:
     packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}
+    setup["torch.compile"] = "autotuned" if args.autotune else "default"
     print(", ".join(f"{key} {value}" for key, value in setup.items()))
     for peer in peers.keys() - packages:
         print(f'{peer} is not installed, so its rows are left out. `pip install ".[bench]"` adds it.')
 
+    if args.autotune:
+        torch._inductor.config.load_config(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
     torch.cuda.set_stream(torch.cuda.Stream())
     results = {}
     for name in args.only:

@@ -47,7 +47,6 @@ def _compare(
         "gpuopt": ours,
         "eager": eager,
         "torch.compile": torch.compile(eager, dynamic=False),
-        "torch.compile, autotuned": torch.compile(eager, dynamic=False, mode="max-autotune-no-cudagraphs"),
         **({} if liger is None else {"Liger": liger}),
     }
     works: dict[str, Work] = {"copy": partial(torch.empty_like(x).copy_, x)}
@@ -91,7 +90,7 @@ def swiglu() -> Iterator[Row]:
 
 def softmax() -> Iterator[Row]:
     """Along the rows. A forward counts 4 bytes for each element, and a backward 6. Liger stops at 65536 columns."""
-    for shape in [(32768, 4096), (8192, 16384), (4096, 128256)]:
+    for shape in [(32768, 4096), (8192, 16384), (4096, 128256), (2048, 50257)]:
         liger = _liger("Softmax") if shape[1] <= 65536 else None
         ours = partial(gpuopt.softmax, dim=-1)
         yield from _compare(ours, lambda x: F.softmax(x, -1), liger, [random_matrix(*shape)], (4, 6))

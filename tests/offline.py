@@ -79,7 +79,10 @@ def row_ops():
         results.append(sum(gpuopt.add_rms_norm(x, x, (width,), weight)))
     for width in (5120, 20000):  # strided rows go through shared memory
         results += [gpuopt.rms_norm(leaf(width, 64).T, (width,), leaf(width)), gpuopt.softmax(leaf(width, 64).T, 1)]
-    results += [gpuopt.softmax(leaf(1024, width), dim) for width, dim in ((4096, 1), (128256, 1), (4096, 0))]
+    results += [
+        gpuopt.softmax(leaf(1024, width), dim)
+        for width, dim in ((4096, 1), (50257, 1), (65536, 1), (128256, 1), (4096, 0))
+    ]
     for y in results:
         y.backward(y.new_empty(y.shape))
 

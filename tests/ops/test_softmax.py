@@ -17,7 +17,7 @@ def assert_softmax(x, dim):
     return assert_accurate(partial(gpuopt.softmax, dim=dim), theirs, [x])
 
 
-@pytest.mark.parametrize("width", [1, 2, 1000, 4096, 16384, 16385, 32768, 32769, 128256])
+@pytest.mark.parametrize("width", [1, 2, 1000, 4096, 16384, 16385, 32768, 32769, 65536, 128256])
 def test_any_shape_of_row(kernel_device, width, launches):
     assert_softmax((torch.randn(3, width) * 3).to(kernel_device, torch.bfloat16), -1)
     assert [launch.constants["WHOLE"] for launch in launches] == [width <= 32768, width <= 16384]
