@@ -37,6 +37,11 @@ def is_plain_eager(*tensors: torch.Tensor | None) -> bool:
     return True
 
 
+def is_training() -> bool:
+    """Whether to make the outputs that only a backward reads. A trace never does: it must not depend on the mode."""
+    return torch.is_grad_enabled() and not torch.jit.is_tracing()
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves the transforms that callers have refused."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -106,10 +106,3 @@ def assert_accurate(ours, theirs, inputs):
             ratio = error.norm(dim=dim) / (2 * allowed.norm(dim=dim) + extra + 1e-300)
             assert (ratio <= 1).all(), f"result {index}, over dim {dim}: error is {ratio.max():.3g}x allowed"
     return found
-
-
-def saved_by(function, inputs):
-    """The outputs, and the tensors that were saved for backward."""
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        return function(*inputs), saved

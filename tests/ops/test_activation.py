@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import gpuopt
-from tests.ops.cases import ACTIVATIONS, CASES, assert_accurate, evaluate, leaves_of, saved_by
+from tests.ops.cases import ACTIVATIONS, CASES, assert_accurate, evaluate, leaves_of
 from tests.oracle import DTYPES, assert_same
+from tests.watch import saved_by
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -70,7 +71,7 @@ def test_relu_keeps_nan_and_hides_the_gradient_where_it_is_off(device):
 @pytest.mark.parametrize("name", ["gelu", "gelu-bias", "swiglu"])
 def test_only_the_inputs_are_saved(real_device, name):
     leaves = leaves_of(CASES[name].inputs(real_device))
-    saved = saved_by(CASES[name].ours, leaves)[1]
+    saved = saved_by(lambda: CASES[name].ours(*leaves))
     assert [tensor.data_ptr() for tensor in saved] == [leaf.data_ptr() for leaf in leaves]
 
 

@@ -4,30 +4,19 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from tests.ops.cases import CASES, as_tuple, evaluate, incoming, leaves_of
 from tests.oracle import assert_same
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "gpuopt":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
+from tests.watch import Recorder
 
 
 def test_the_op_and_the_direct_way_give_the_same_bits(device, case):
     inputs = case.inputs(device)
     with Recorder() as recorder:
         found = evaluate(case.ours, inputs)
-    assert len(recorder.calls) == 2
+    assert len(recorder.own_calls) == 2
     assert_same(found, evaluate(case.ours, inputs))
 
 
@@ -35,7 +24,7 @@ def test_opcheck_on_both_ops(real_device, case):
     inputs = [tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor for tensor in case.inputs(real_device, (7, 33))]
     with Recorder() as recorder:
         evaluate(case.ours, inputs)
-    for (op, arguments), forward in zip(recorder.calls, (True, False), strict=True):
+    for (op, arguments), forward in zip(recorder.own_calls, (True, False), strict=True):
         torch.library.opcheck(
             op, [value.detach().requires_grad_(forward) if torch.is_tensor(value) else value for value in arguments]
         )

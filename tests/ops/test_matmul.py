@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import gpuopt
-from tests.ops.cases import ACTIVATIONS, assert_accurate, evaluate, leaves_of, saved_by, torch_matmul
+from tests.ops.cases import ACTIVATIONS, assert_accurate, evaluate, leaves_of, torch_matmul
 from tests.oracle import assert_product, assert_same, relative_error
+from tests.watch import saved_by
 
 
 def random(device, *shapes, dtype=torch.bfloat16):
@@ -88,7 +89,7 @@ def test_a_weights_gradient_has_its_layout(real_device):
 
 def test_a_frozen_weight_saves_no_input(real_device):
     a, b = random(real_device, (5, 7), (7, 9))
-    saved = saved_by(gpuopt.matmul, (*leaves_of([a]), b))[1]
+    saved = saved_by(lambda: gpuopt.matmul(*leaves_of([a]), b))
     assert [tensor.data_ptr() for tensor in saved] == [b.data_ptr()]
 
 

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 import gpuopt
 from gpuopt.runtime.device import Device
-from tests.ops.cases import CASES, EPS, add_norm, assert_accurate, evaluate, leaves_of, norm, saved_by, torch_add_norm
+from tests.ops.cases import CASES, EPS, add_norm, assert_accurate, evaluate, leaves_of, norm, torch_add_norm
 from tests.oracle import DTYPES, assert_same, problem
+from tests.watch import saved_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
 torch_norm = CASES["rms_norm"].theirs
@@ -94,10 +95,9 @@ def test_only_one_result_of_a_fused_add_is_used(device, used):
 
 def test_forward_is_one_kernel_and_saves_x_and_a_float_for_each_row(kernel_device, launches):
     x, weight = leaves_of(CASES["rms_norm"].inputs(kernel_device))
-    y, saved = saved_by(norm, (x, weight))
+    saved = saved_by(lambda: norm(x, weight).sum().backward())
     assert [tensor.data_ptr() for tensor in saved[:2]] == [x.data_ptr(), weight.data_ptr()]
     assert [(tensor.shape, tensor.dtype) for tensor in saved[2:]] == [((len(x),), torch.float32)]
-    y.sum().backward()
     names = [launch.kernel.__name__ for launch in launches]
     assert names == ["rms_norm_kernel", "rms_norm_backward_kernel", "finish_sums_kernel"]
 

@@ -10,13 +10,7 @@ import gpuopt
 from gpuopt import Recipe
 from gpuopt.quant.linear import products
 from tests.oracle import assert_same, problem, run
-
-
-def saved_by(call):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        call()
-    return saved
+from tests.watch import saved_by
 
 
 def test_only_quantized_column_copies_are_saved(device, recipe):

@@ -7,7 +7,6 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import make_boxed_func
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,16 +15,7 @@ from gpuopt import Recipe
 from gpuopt.quant.linear.op import backward_op, forward_op
 from gpuopt.quant.recipe import get_recipe, to_text
 from tests.oracle import assert_same, problem, run
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen.append(op)
-        return op(*args, **(kwargs or {}))
+from tests.watch import Recorder
 
 
 def test_the_op_and_the_eager_shortcut_give_the_same_bits(device, recipe):

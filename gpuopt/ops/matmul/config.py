@@ -21,7 +21,10 @@ class MatmulConfig:
     tma: bool = False  # of the plain kernel; the Gluon ones always use it
 
     def constants(self) -> dict[str, int]:
-        """What a plain kernel is launched with."""
+        """What the kernel is launched with."""
+        if self.gluon:
+            # 168 registers for each of 12 warps fill a processor; the kernel then moves the loader's to the others.
+            return dict(STAGES=self.stages, num_warps=self.warps, maxnreg=168)
         tile = dict(TILE_M=self.tile_m, TILE_N=self.tile_n, TILE_K=self.tile_k)
         return dict(tile, num_warps=self.warps, num_stages=self.stages)
 

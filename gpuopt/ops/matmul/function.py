@@ -8,7 +8,7 @@ from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.ops.matmul.op import product
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.checks import check_choice, check_companion, check_dtype, check_float_tensor
-from gpuopt.runtime.library import refuse_transforms
+from gpuopt.runtime.library import is_training, refuse_transforms
 
 
 def matmul(
@@ -57,8 +57,7 @@ def checked_matmul(
             left, right = left.reshape(left.shape[-2:]), right.expand(*batch, -1, -1)
         else:
             left, right = left.expand(*batch, -1, -1), right.expand(*batch, -1, -1)
-    training = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace must not depend on the grad mode
-    training = training and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
+    training = is_training() and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad))
     out = product(left, right, bias, activation, training and activation is not None)[0]
     out = out.squeeze(-2) if a.dim() == 1 else out
     return out.squeeze(-1) if b.dim() == 1 else out

@@ -35,7 +35,7 @@ class _Matrices(NamedTuple):
     def _stored(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """The shape and strides with the contiguous dimension last, and a broadcast batch as one matrix."""
         lines, length = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-        pitch, step = self[:3:-1] if self.transposed else self[4:]
+        pitch, step = (self.column_stride, self.row_stride) if self.transposed else (self.row_stride, 1)
         if self.batch == 1 or self.batch_stride == 0:
             return (1, lines, length), (lines * pitch, pitch, step)
         return (self.batch, lines, length), (self.batch_stride, pitch, step)
@@ -89,8 +89,7 @@ def _hopper_launch(device: Device, problem: _Problem, config: MatmulConfig, sche
     first_steps = config.tile_n // piece if deferred else 1
     plan = HopperPlan(config.tile_n, a.transposed, b.transposed, activation, deferred, first_steps)
     scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, schedule.units)
-    # 168 registers for each of 12 warps fill a processor; the kernel then moves the loader's to the others.
-    constants = dict(STAGES=config.stages, PLAN=plan, num_warps=config.warps, maxnreg=168)
+    constants = dict(config.constants(), PLAN=plan)
     return Launch(hopper_matmul_kernel, min(schedule.units, device.processors), scalars, constants, descriptors)
 
 
@@ -98,7 +97,7 @@ def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -
     a, b, (dtype, *_), activation, _, tf32 = problem
     assert dtype is not None
     descriptors: list[Describer] = []
-    strides: list[tuple[int, ...] | None] = [(*operand[4:], operand.batch_stride) for operand in (a, b)]
+    strides: list[tuple[int, ...] | None] = [(x.row_stride, x.column_stride, x.batch_stride) for x in (a, b)]
     if config.tma:
         descriptors += [a.describer(dtype, config.tile_m, config.tile_k, False)]
         descriptors += [b.describer(dtype, config.tile_k, config.tile_n, False)]
@@ -164,7 +163,8 @@ def multiply(
     if b.dim() == 2 and (a.is_contiguous() or a.stride(-2) != 1):
         a = as_matrix(a)  # one tall product fills its tiles better than a batch
     (a, a_matrices), (b, b_matrices) = _matrices(a), _matrices(b)
-    if min(a_matrices.rows, *b_matrices[1:3]) >= _WORTH_PADDING and device.capability >= 90 and a.itemsize == 2:
+    large = min(a_matrices.rows, b_matrices.rows, b_matrices.columns) >= _WORTH_PADDING
+    if large and device.capability >= 90 and a.itemsize == 2:
         (a, a_matrices), (b, b_matrices) = _for_tma(a, a_matrices), _for_tma(b, b_matrices)
     aligned = (a.data_ptr() | b.data_ptr()) % 16 == 0
     tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

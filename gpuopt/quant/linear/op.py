@@ -15,7 +15,7 @@ from gpuopt.quant.linear.products import Saved
 from gpuopt.quant.operand import Operand, allocate
 from gpuopt.quant.recipe import Recipe, from_text, to_text
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, is_training, refuse_unusual_backward
 from gpuopt.runtime.memory import as_matrix
 
 Tensor = torch.Tensor
@@ -138,7 +138,7 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
 ) -> Tensor:
     """Y in `dtype`, from checked arguments, making only the column copies that some gradient will read."""
-    training = torch.is_grad_enabled() and not torch.jit.is_tracing()  # a trace must not depend on the grad mode
+    training = is_training()
     copy_x = training and weight.requires_grad and recipe.weight_grad is not None
     copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
     if not is_plain_eager(x, weight, bias):

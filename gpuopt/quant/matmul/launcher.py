@@ -43,9 +43,7 @@ def _hopper_launch(
         describer(b_dtype, (N, K), (K, 1), (128, config.tile_k), gluon=True),
         describer(out_dtype, (M, N), (N, 1), (64, 256 // out_dtype.itemsize), gluon=True),  # the shared memory left
     )
-    # 168 registers for each of 12 warps fill a processor; the kernel then moves the loader's to the others.
-    constants = dict(STAGES=config.stages, num_warps=config.warps, maxnreg=168)
-    return Launch(hopper.fp8_kernel, programs, sizes, constants, descriptors)
+    return Launch(hopper.fp8_kernel, programs, sizes, config.constants(), descriptors)
 
 
 @functools.lru_cache(PLANS_KEPT)
