@@ -21,6 +21,7 @@ from tests import interpreter  # noqa: E402
 
 if INTERPRETING and devices.HAS_TRITON:
     interpreter.correct_low_precision()
+    interpreter.skip_idle_work()
 
 
 def _poisoned(shape, strides, dtype, allocate=memory._empty_strided_cuda):

@@ -1,10 +1,13 @@
-"""Make Triton's interpreter convert and multiply bfloat16 and FP8 as the hardware does, and give it libdevice's exp."""
+"""Adjustments to Triton's interpreter."""
+
+import dataclasses
 
 import ml_dtypes
 import numpy as np
 
 
 def correct_low_precision():
+    """Convert and multiply bfloat16 and FP8 as the hardware does, and supply libdevice's exp."""
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
@@ -35,3 +38,24 @@ def correct_low_precision():
     libdevice.exp = lambda x: tl.exp(x)
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
+
+
+def skip_idle_work():
+    """Drop work that changes no result and takes much of a kernel's time.
+
+    The interpreter patches `triton.language` at every call of a helper, though the patches last until the launch ends.
+    It also repeats integer arithmetic in 64 bits, for an overflow assertion that it never evaluates.
+    """
+    from triton.runtime import interpreter
+
+    patch, restore, scopes = interpreter._patch_lang, interpreter._LangPatchScope.restore, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    interpreter._patch_lang = patch_once
+    interpreter._LangPatchScope.restore = lambda scope: scopes.clear() or restore(scope)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
