@@ -97,6 +97,7 @@ def test_a_tail_is_split_only_where_it_would_leave_the_card_idle():
         schedule = choice(*sizes)[1]
         assert schedule.whole % 132 == 0 and schedule.splits >= 16
         assert (schedule.splits - 1) * schedule.share < sizes[2] <= schedule.splits * schedule.share
+    assert choice(256, 256, 65536)[1].units > 64
     assert choice(64, 64, 64)[1].tail == 0
 
 

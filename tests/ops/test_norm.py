@@ -81,8 +81,9 @@ def test_each_models_order_of_rounding(device, options, theirs, weight_dtype):
 
 def test_a_fused_add_gives_the_bits_of_a_separate_one(device):
     x, residual, weight = CASES["add_rms_norm"].inputs(device)
-    for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
-        assert_same(add_norm(x, residual, weight, **options), (norm(x + residual, weight, **options), x + residual))
+    for other in (residual,) if device.type == "cuda" else (residual, residual.float()):
+        for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
+            assert_same(add_norm(x, other, weight, **options), (norm(x + other, weight, **options), x + other))
     assert_accurate(add_norm, torch_add_norm, [x, residual.float(), weight.float()])
 
 

@@ -43,8 +43,9 @@ def test_compiles(capability):
             assert kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]), kernel
             assert all(("e4m3" in name or "f8" in name) == kernel["fp8"] for name in kernel["mma"]), kernel
             assert all(("tf32" in name) == bool(kernel["tf32"]) for name in kernel["mma"]), kernel
-        if kernel["name"] == "plain_fp8_kernel":
-            assert kernel["adds_in_loop"], kernel  # FP8 partial sums move to float32 at each step
-    for name in named:
-        if name.startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation", "softmax")):
-            assert any(kernel["wide_loads"] for kernel in named[name]), name
+        if kernel["name"] in ("plain_fp8_kernel", "tiled_matmul_kernel"):
+            assert kernel["adds_in_loop"] == kernel["fp8"], kernel  # FP8 partial sums move to float32 at each step
+        if kernel["name"].startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation")):
+            assert kernel["wide_loads"], kernel
+    for name in ("softmax_kernel", "softmax_backward_kernel"):  # also compiled for rows that are not aligned
+        assert any(kernel["wide_loads"] for kernel in named[name]), name
