@@ -70,7 +70,6 @@ def main() -> None:
 
     if args.autotune:
         torch._inductor.config.load_config(torch._inductor.list_mode_options("max-autotune-no-cudagraphs"))
-    torch.cuda.set_stream(torch.cuda.Stream())
     results = {}
     for name in args.only:
         torch.manual_seed(0)

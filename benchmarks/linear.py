@@ -10,6 +10,7 @@ from benchmarks.measure import Row, Work, captured, checked_error, label, random
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
 OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
+HOST = ["mxfp8", "mxfp8-exact", "bf16, compiled", "mxfp8, compiled"]
 PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
 
 
@@ -56,7 +57,7 @@ def linear() -> Iterator[Row]:
 
 def host() -> Iterator[Row]:
     """Forward + backward at 64x128x256 with a bias, where the GPU waits for the host."""
-    seconds = wall_seconds(checked_steps(["mxfp8", "mxfp8-exact"], (64, 128, 256), bias=True)[0])
+    seconds = wall_seconds(checked_steps(HOST, (64, 128, 256), bias=True)[0])
     for name, found in seconds.items():
         yield {"layer": name, "us": round(found * 1e6), "x nn.Linear's": round(found / seconds["bf16"], 2)}
 

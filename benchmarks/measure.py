@@ -15,11 +15,11 @@ ROUNDS = 5
 def captured(work: Work) -> Work:
     """The same work as one CUDA graph, which takes the host out of its time.
 
-    It is captured on the current stream, where the backward of an earlier forward runs. That must not be the default.
+    The backward of an earlier forward runs on that forward's stream, so both need a current stream of their own.
     """
     work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         work()
     return graph.replay
 

@@ -50,7 +50,9 @@ def _compare(
         **({} if liger is None else {"Liger": liger}),
     }
     works: dict[str, Work] = {"copy": partial(torch.empty_like(x).copy_, x)}
-    with torch._functorch.config.patch(donated_buffer=False):  # or a compiled backward could run only once
+    torch.cuda.synchronize()
+    # With donated buffers, a compiled backward could run only once.
+    with torch._functorch.config.patch(donated_buffer=False), torch.cuda.stream(torch.cuda.Stream()):
         for name, function in functions.items():
             works[name], works[f"{name} backward"] = _passes(name, function, [dy, *inputs], true)
         seconds = kernel_seconds(works, milliseconds=9)

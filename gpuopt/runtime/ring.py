@@ -52,6 +52,6 @@ def await_slot(ring: Ring, count: gl.tensor) -> None:
 
 
 @jit
-def release(ring: Ring, count: gl.tensor, when: gl.tensor = True) -> None:
+def release(ring: Ring, count: gl.tensor) -> None:
     """Consumer: hand the slot back."""
-    mbarrier.arrive(slot(ring[1], count), pred=when)
+    mbarrier.arrive(slot(ring[1], count))

@@ -81,9 +81,12 @@ def test_each_models_order_of_rounding(device, options, theirs, weight_dtype):
 
 def test_a_fused_add_gives_the_bits_of_a_separate_one(device):
     x, residual, weight = CASES["add_rms_norm"].inputs(device)
-    for other in (residual,) if device.type == "cuda" else (residual, residual.float()):
-        for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
-            assert_same(add_norm(x, other, weight, **options), (norm(x + other, weight, **options), x + other))
+    for options in ({}, {"round_before_weight": True, "weight_offset": 1}):
+        assert_same(add_norm(x, residual, weight, **options), (norm(x + residual, weight, **options), x + residual))
+        # A thread holds more bfloat16 values than float32 ones, so with both the squares are added in another order.
+        normed, total = add_norm(x, residual.float(), weight, **options)
+        assert_same(total, x + residual.float())
+        torch.testing.assert_close(normed, norm(total, weight, **options), rtol=2**-21 * x.is_cuda, atol=0)
     assert_accurate(add_norm, torch_add_norm, [x, residual.float(), weight.float()])
 
 

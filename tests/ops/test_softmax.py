@@ -25,7 +25,18 @@ def test_any_shape_of_row(kernel_device, width, launches):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_many_vocabulary_rows(cuda, dtype):
+    # With a wider spread, a few elements make each column's error, and PyTorch's is half of ours in some by luck.
     assert_softmax((torch.randn(300, 50257) / 2).to(cuda, dtype), -1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_element_of_peaked_vocabulary_rows_is_within_a_step(real_device, dtype):
+    x, dy = ((torch.randn(300, 50257) * 2).to(real_device, dtype) for _ in range(2))
+    y, dx = (result.double() for result in evaluate(partial(gpuopt.softmax, dim=-1), [x], [dy]))
+    eps, subnormal = torch.finfo(dtype).eps, torch.finfo(dtype).eps * torch.finfo(dtype).smallest_normal
+    torch.testing.assert_close(y, F.softmax(x.double(), -1), rtol=eps, atol=subnormal)
+    true = y * (dy - (y * dy).sum(-1, keepdim=True))
+    assert ((dx - true).abs() <= eps * true.abs() + 2**-22 * y + subnormal).all()
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7, 2), (2, 600, 37), (1, 512, 1, 3)])
