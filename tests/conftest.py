@@ -60,7 +60,8 @@ def _enter(tier, monkeypatch):
         pytest.skip("the interpreter needs Triton, and runs where there is no GPU")
     where = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     if tier != "gpu":
-        monkeypatch.setitem(devices._known, where, devices.Device(80 if "ampere" in tier else 90, processors=2))
+        capability = {"ampere": 80, "blackwell": 100}.get(tier.partition("-")[2], 90)
+        monkeypatch.setitem(devices._known, where, devices.Device(capability, processors=2))
     return where
 
 
@@ -91,8 +92,15 @@ def cuda(request, monkeypatch):
     return _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["mxfp8-folded", "mxfp8-exact"])
+@pytest.fixture(params=["interpreter-blackwell", pytest.param("gpu-blackwell", marks=GPU)])
+def blackwell(request, monkeypatch):
+    """Blackwell's kernels. On an older card, Triton emulates their instructions for MX."""
+    return _enter(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["mxfp8-folded", "mxfp8-exact", "mxfp4-folded", "nvfp4", "fp8-block"])
 def recipe(request):
+    """A recipe for each way through the casts and the matmuls."""
     return request.param
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def correct_low_precision():
-    """Convert and multiply bfloat16 and FP8 as the hardware does, and supply libdevice's exp."""
+    """Convert and multiply bfloat16 and FP8 as the hardware does, and supply `dot_scaled` and libdevice's exp."""
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
@@ -35,6 +35,21 @@ def correct_low_precision():
         product = widen(a.data, a.dtype.scalar) @ widen(b.data, b.dtype.scalar)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
+    def scaled(codes, dtype, scale):
+        """The values of [lines, codes], where uint8 is packed FP4 and a uint8 scale is E8M0."""
+        if dtype == tl.uint8:
+            nibbles = np.stack((codes & 15, codes >> 4), -1).reshape(len(codes), -1)
+            values = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        else:
+            values = widen(codes, dtype)
+        factors = scale.data.view(types.get(scale.dtype.scalar, ml_dtypes.float8_e8m0fnu)).astype(np.float32)
+        return values * factors.repeat(values.shape[1] // factors.shape[1], 1)
+
+    def dot_scaled(self, a, a_scale, a_format, b, b_scale, b_format, *rest):
+        product = scaled(a.data, a.dtype.scalar, a_scale) @ scaled(b.data.T, b.dtype.scalar, b_scale).T
+        return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
+
+    interpreter.InterpreterBuilder.create_dot_scaled = dot_scaled
     libdevice.exp = lambda x: tl.exp(x)
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot

@@ -1,33 +1,17 @@
-"""What results should be, worked out in float64 with none of the library's code."""
+"""What a Linear's results should be, worked out in float64 from the values in `tests/rounding.py`."""
+
+import contextlib
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import gpuopt
+from gpuopt.quant.cast import draw_seed
+from gpuopt.quant.recipe import get_recipe
 from gpuopt.runtime.device import describe
+from tests.rounding import rounded
 
-# Mantissa bits, exponent of the smallest normal value, largest value.
-ELEMENTS = {"mxfp8": (3, -6, 448.0), "mxfp8-e5m2": (2, -14, 57344.0)}
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def power_of_two(exponent):
-    return ((exponent.long() + 1023) << 52).view(torch.float64)
-
-
-def rounded(x, format="mxfp8", folded=False):
-    """Matrix x in float64, quantized along its rows with round-up scales and dequantized."""
-    mantissa_bits, min_exponent, largest = ELEMENTS[format]
-    rows, length = x.shape
-    if x.numel() == 0:
-        return x.double()
-    block = length if folded else 32
-    blocks = F.pad(x.detach().double(), (0, -length % block)).reshape(rows, -1, block)
-    fraction, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True) / largest)
-    scale = power_of_two((exponent - (fraction == 0.5).int()).clamp(min=-127))
-    step = scale * power_of_two((torch.frexp(blocks / scale)[1] - 1).clamp(min=min_exponent) - mantissa_bits)
-    return ((blocks / step).round() * step).reshape(rows, -1)[:, :length]
 
 
 def assert_product(actual, a, b, bias=None, fp8_cores=False):
@@ -50,16 +34,27 @@ def assert_product(actual, a, b, bias=None, fp8_cores=False):
         )
 
 
-def uses_fp8_cores(device, folded):
-    return folded and device.type == "cuda" and describe(device).has_fp8
+def uses_fp8_cores(device, suits_fp8=True):
+    return suits_fp8 and device.type == "cuda" and describe(device).has_fp8
 
 
 def run(x, weight, bias, dy, recipe, linear=gpuopt.mx_linear):
-    """Y and the gradients of X, W and the bias."""
+    """Y and the gradients of X, W and the bias. Stochastic rounding starts from the same seed in each run."""
     leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
-    y = linear(*leaves, recipe=recipe)
-    y.backward(dy)
+    with seeded(x.device):
+        y = linear(*leaves, recipe=recipe)
+        y.backward(dy)
     return y.detach(), *(None if leaf is None else leaf.grad for leaf in leaves)
+
+
+@contextlib.contextmanager
+def seeded(device):
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        yield
+        return
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(1)
+        yield
 
 
 def assert_linear(*problem):
@@ -72,16 +67,26 @@ def assert_results(results, x, weight, bias, dy, recipe):
     """Check each of the three products, and the bias gradient, on its own. `recipe` must say whether it folds."""
     y, dx, dw, db = results
     assert (y.shape, dx.shape, dw.shape) == (dy.shape, x.shape, weight.shape)
-    recipe = gpuopt.MXLinear(1, 1, recipe=recipe).recipe
+    recipe = get_recipe(recipe)
     x, dy = x.reshape(x.shape[:-1].numel(), x.shape[-1]), dy.reshape(dy.shape[:-1].numel(), dy.shape[-1])
+    with seeded(x.device):
+        seed = draw_seed(x.device)
     for actual, a, b, formats, added in (
         (y, x, weight, recipe.forward, bias),
         (dx, dy, weight.T, recipe.input_grad, None),
         (dw, dy.T, x.T, recipe.weight_grad, None),
     ):
-        if formats is not None:
-            a, b = rounded(a, formats[0], recipe.folded), rounded(b, formats[1], recipe.folded)
-        assert_product(actual, a, b, added, formats is not None and uses_fp8_cores(x.device, recipe.folded))
+        if formats is None:
+            assert_product(actual, a, b, added)
+            continue
+        fp4 = ["fp4" in name for name in formats]
+        options = dict(free=recipe.scale_rounding == "none" and formats[0].startswith("fp8"))
+        options["hadamard"] = recipe.hadamard and actual is dw and all(fp4)
+        stochastic = recipe.stochastic_rounding and actual is not y and fp4[0]
+        a = rounded(a, formats[0], recipe.folded, **options, seed=seed if stochastic else None, columns=actual is dw)
+        b = rounded(b, formats[1], recipe.folded, **options)
+        suits_fp8 = formats[0].startswith("fp8") or (formats[0].startswith("mx") and recipe.folded)
+        assert_product(actual, a, b, added, uses_fp8_cores(x.device, suits_fp8))
     if bias is not None:
         assert_product(db, torch.ones(1, len(dy), device=dy.device), dy.T)
 

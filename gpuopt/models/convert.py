@@ -27,7 +27,7 @@ def convert(
 
     Args:
         model: Any module, or a single Linear.
-        recipe: "mxfp8", "mxfp8-exact", "mxfp8-folded" or a `Recipe`.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
         skip: `fnmatch` patterns on qualified names. Matching a module skips every Linear inside it.
         min_features: Layers with fewer input or output features than this are skipped.
         include_head: Convert the output head too. It is the layer that quantizing harms most.

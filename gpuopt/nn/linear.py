@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from gpuopt.quant.linear.function import checked_linear
-from gpuopt.quant.path import choose_path
+from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import Recipe, get_recipe, recipe_label
 from gpuopt.runtime.device import describe
 
@@ -15,7 +15,7 @@ class MXLinear(nn.Linear):
     Parameters, initialisation and `state_dict` are those of `nn.Linear`, and stay in high precision.
 
     Args:
-        recipe: "mxfp8", "mxfp8-exact", "mxfp8-folded" or a `Recipe`.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
     """
 
     _is_fsdp_managed_module = False  # FSDP sets this on every module whose parameters it shards
@@ -65,4 +65,4 @@ def path_of(layer: MXLinear) -> str:
     """The arithmetic that the layer gets on the device where its weight now is."""
     if layer.weight.is_meta:
         return "undecided (meta device)"
-    return str(choose_path(describe(layer.weight.device), layer.recipe))
+    return describe_paths(describe(layer.weight.device), layer.recipe)

@@ -17,22 +17,65 @@ class Element:
     min_exponent: int  # of the smallest normal value
     max_exponent: int
     largest: float
+    per_byte: int = 1
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A type of block scale. The two operands of a product have the same one."""
+
+    name: str
+    dtype: torch.dtype
+    roundings: tuple[str, ...]  # the first is the default
 
 
 @dataclass(frozen=True)
 class Format:
-    """Elements that share one E8M0 scale, a power of two, per `block` of them."""
+    """Elements that share one scale per `block` of them along a line, and across `lines` adjacent lines."""
 
     name: str
     element: Element
+    scale: Scale
     block: int
+    lines: int = 1
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.element is E2M1
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.scale is NV
 
 
 E4M3 = Element("e4m3", torch.float8_e4m3fn, mantissa_bits=3, min_exponent=-6, max_exponent=8, largest=448.0)
 E5M2 = Element("e5m2", torch.float8_e5m2, mantissa_bits=2, min_exponent=-14, max_exponent=15, largest=57344.0)
+E2M1 = Element("e2m1", torch.uint8, mantissa_bits=1, min_exponent=0, max_exponent=2, largest=6.0, per_byte=2)
 
-FORMATS = {format.name: format for format in (Format("mxfp8", E4M3, 32), Format("mxfp8-e5m2", E5M2, 32))}
-SCALE_ROUNDINGS = ("up", "floor")
+MX = Scale("e8m0", torch.float8_e8m0fnu, ("up", "floor"))
+NV = Scale("e4m3", torch.float8_e4m3fn, ("nearest",))
+FLOAT = Scale("float32", torch.float32, ("up", "none"))
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("mxfp8", E4M3, MX, 32),
+        Format("mxfp8-e5m2", E5M2, MX, 32),
+        Format("mxfp4", E2M1, MX, 32),
+        Format("mxfp4-32x32", E2M1, MX, 32, lines=32),
+        Format("nvfp4", E2M1, NV, 16),
+        Format("nvfp4-16x16", E2M1, NV, 16, lines=16),
+        Format("fp8-1x128", E4M3, FLOAT, 128),
+        Format("fp8-128x128", E4M3, FLOAT, 128, lines=128),
+    )
+}
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+NV_RANGE = E2M1.largest * E4M3.largest  # what a tensor's largest magnitude is scaled to
+FOLD_HEADROOM = E4M3.max_exponent - E2M1.max_exponent  # binades that a line's largest MXFP4 block moves up by
+# Bit i is set where the Hadamard transform negates element i of a block. The first 16 are TransformerEngine's.
+HADAMARD_SIGNS = 0x3A65D7E8
+PHILOX_ROUNDS = 7  # the fewest that pass the generator's statistical tests
 
 
 def get_format(name: str, argument: str = "format") -> Format:

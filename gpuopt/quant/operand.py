@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpuopt.quant.formats import Format
+from gpuopt.quant.formats import FLOAT, Format
 from gpuopt.runtime.memory import empty
 
 
@@ -14,42 +14,96 @@ class Encoding:
     """How a copy is made and stored. Hashed by identity: make each once, in a cached function.
 
     A copy is a set of lines, each running along the reduction axis: the rows of a matrix, or its columns.
+    A cast writes FP4 only as its own codes; `expand` makes a folded or a decoded copy of those.
     """
 
     format: Format
-    round_up: bool = True  # the scale rule; otherwise the OCP floor
+    scale_rounding: str = "up"
     folded: bool = False  # one float32 scale per line, in place of one byte per block
-    decoded: bool = False  # the values that the codes and scales stand for, in bfloat16
-    # Each line of codes is contiguous and zero-padded to whole blocks, as a matmul reads it. Otherwise codes
-    # have the shape of the source.
+    decoded: bool = False  # the values that the codes and block scales stand for, in bfloat16
+    # Each line of codes is contiguous and zero-padded, as a matmul reads it, and block scales are [blocks, lines].
+    # Otherwise both have the orientation of the source.
     for_matmul: bool = True
+    stochastic: bool = False  # FP4 only
+    hadamard: bool = False  # FP4 columns only: each block is rotated first
+
+    @property
+    def padding(self) -> int:
+        """A line is stored as a multiple of this many elements: for a matmul, whole blocks and 16 bytes at least."""
+        return max(self.format.block, 32) if self.for_matmul else self.format.element.per_byte
+
+    @property
+    def scale_step(self) -> int:
+        """Lines per stored scale. But for block FP8's own layout, a square block's scale is repeated on each."""
+        return self.format.lines if self.format.scale is FLOAT and not self.for_matmul else 1
+
+    @property
+    def scale_padding(self) -> int:
+        """Scales are stored for a multiple of this many lines, so that TMA can fetch float32 ones."""
+        return 4 if self.format.scale is FLOAT and self.for_matmul else 1
+
+    @property
+    def header(self) -> int:
+        """Bytes before the block scales. They start with two float32: the tensor scale, and the largest magnitude."""
+        return 16 if self.format.has_tensor_scale else 0
 
 
 class Operand(NamedTuple):
-    """Codes and block scales are uint8, since compilers mishandle the 8-bit float dtypes at op boundaries.
+    """Codes and one-byte scales are uint8, since compilers mishandle the 8-bit float dtypes at op boundaries.
 
-    Block scales keep the orientation of the source: [lines, blocks] for rows, [blocks, lines] for columns. They
-    are stored flat, or a compiled graph would hold only for counts on one side of a single block.
+    Scales are stored flat, or a compiled graph would hold only for counts on one side of a single block.
     """
 
     data: torch.Tensor
-    scale: torch.Tensor | None  # not needed once decoded
+    scale: torch.Tensor | None  # once decoded, only a tensor scale is still needed
     encoding: Encoding
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
+    """How many block scales are stored across the lines, and along each."""
+    block, step = encoding.format.block, encoding.scale_step
+    stored = round_up(length, encoding.padding) if encoding.for_matmul else length
+    return round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
+
+
+def extent(copy: Operand) -> tuple[int, int]:
+    """The lines in a copy of codes that a matmul can read, and their padded length."""
+    return copy.data.shape[0], copy.data.shape[1] * copy.encoding.format.element.per_byte
+
+
+def tensor_scale(scale: torch.Tensor) -> torch.Tensor:
+    """The float32 at the start of a header."""
+    return scale[:4].view(torch.float32)
 
 
 def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     """Room for a copy of matrix x."""
     height, width = x.shape
     lines, length = (width, height) if columns else (height, width)
-    block = encoding.format.block
-    blocks = (length + block - 1) // block
-    shape = (lines, blocks * block) if encoding.for_matmul else (height, width)
+    stored = round_up(length, encoding.padding) // encoding.format.element.per_byte
+    shape = (stored, lines) if columns and not encoding.for_matmul else (lines, stored)
     data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:
         return Operand(data, empty(x, (lines,), torch.float32), encoding)
     if encoding.decoded:
         return Operand(data, None, encoding)
-    return Operand(data, empty(x, (lines * blocks,), torch.uint8), encoding)
+    across, along = scale_grid(lines, length, encoding)
+    dtype = torch.float32 if encoding.format.scale is FLOAT else torch.uint8
+    return Operand(data, empty(x, (encoding.header + across * along,), dtype), encoding)
+
+
+def allocate_expanded(copy: Operand, wanted: Encoding) -> Operand:
+    """Room for what `expand` makes of a copy. A tensor scale, or line scales that it has already, are shared."""
+    assert copy.scale is not None
+    data = empty(copy.data, extent(copy), torch.bfloat16 if wanted.decoded else torch.uint8)
+    if wanted.folded:
+        scale = copy.scale if copy.encoding.folded else empty(data, data.shape[:1], torch.float32)
+        return Operand(data, scale, wanted)
+    return Operand(data, tensor_scale(copy.scale) if wanted.header else None, wanted)
 
 
 Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums

@@ -2,23 +2,44 @@
 
 from dataclasses import dataclass
 
-from gpuopt.quant.recipe import Recipe
+from gpuopt.quant.formats import FLOAT, FORMATS, MX
+from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.device import Device
 
 
 @dataclass(frozen=True)
 class Path:
-    folded: bool
+    arithmetic: str  # "folded", "exact" or "native", which is exact too
+    cores: str | None  # None where the reference runs
     decoded: bool  # operands are multiplied as bfloat16 values, not as codes
-    kernels: bool
 
     def __str__(self) -> str:
-        engine = f"{'bf16' if self.decoded else 'FP8'} tensor cores" if self.kernels else "PyTorch reference"
-        return f"{'folded' if self.folded else 'exact'} ({engine})"
+        return f"{self.arithmetic} ({f'{self.cores} tensor cores' if self.cores else 'PyTorch reference'})"
 
 
-def choose_path(device: Device, recipe: Recipe) -> Path:
-    """Hopper and Ada have FP8 tensor cores that take no block scales, so they fold unless told not to."""
-    folded = device.capability in (89, 90) if recipe.folded is None else recipe.folded
-    multiplies_codes = folded and (device.has_fp8 or not device.has_kernels)
-    return Path(folded, decoded=not multiplies_codes, kernels=device.has_kernels)
+def choose_path(device: Device, recipe: Recipe, formats: tuple[str, str]) -> Path:
+    """The path of the product that `recipe` gives these formats.
+
+    Hopper and Ada have FP8 tensor cores that take no block scales, so they fold MX unless told not to.
+    """
+    first, second = (FORMATS[name] for name in formats)
+    folded = first.scale is MX and (device.capability in (89, 90) if recipe.folded is None else recipe.folded)
+    arithmetic, suits_fp8 = "folded" if folded else "exact", folded or first.scale is FLOAT
+    if not device.has_kernels:
+        return Path(arithmetic, None, decoded=not suits_fp8)
+    if suits_fp8 and device.has_fp8:
+        return Path(arithmetic, "FP8", decoded=False)
+    # For FP8 beside FP4, Triton has no block-scaled instruction on sm_120.
+    if not suits_fp8 and device.has_block_scaling and first.is_fp4 == second.is_fp4:
+        return Path("native", "block-scaled", decoded=False)
+    # bfloat16 cannot hold a code times a free scale, so the matmul decodes the codes and scales its partial sums.
+    return Path(arithmetic, "bf16", decoded=not (first.scale is FLOAT and recipe.scale_rounding == "none"))
+
+
+def describe_paths(device: Device, recipe: Recipe) -> str:
+    """The path of a recipe's quantized products, or that of each if they differ."""
+    formats = {product: getattr(recipe, product) for product in PRODUCTS}
+    paths = {product: str(choose_path(device, recipe, pair)) for product, pair in formats.items() if pair}
+    if len(set(paths.values())) > 1:
+        return "; ".join(f"{product} {path}" for product, path in paths.items())
+    return next(iter(paths.values()), "high precision")

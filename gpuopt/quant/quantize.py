@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from gpuopt.quant.cast import cast, reference
-from gpuopt.quant.formats import FORMATS, SCALE_ROUNDINGS, get_format
-from gpuopt.quant.operand import Encoding, Operand, allocate
+from gpuopt.quant.cast import cast, draw_seed, reference, rules
+from gpuopt.quant.formats import FORMATS, get_format
+from gpuopt.quant.operand import Encoding, Operand, allocate, scale_grid, tensor_scale
 from gpuopt.runtime.checks import FLOAT_DTYPES, check_choice, check_float_tensor
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager
@@ -23,68 +23,94 @@ class QuantizedTensor:
     Attributes:
         format: The format's name.
         dim: The dimension that blocks run along, counted from the front.
+        tensor_scale: NVFP4's float32 scalar, which multiplies every value. None in other formats.
     """
 
     _codes: torch.Tensor
     _scale_bytes: torch.Tensor  # flat, as the ops pass it
     format: str
     dim: int
+    tensor_scale: torch.Tensor | None = None
+    _length: int | None = None  # of the source along `dim`, where codes are packed
 
     @property
     def data(self) -> torch.Tensor:
-        """The elements: contiguous, in the source's shape and the element's dtype."""
+        """The elements: contiguous, in the source's shape and the element's dtype. FP4 is uint8 with `dim` halved."""
         return self._codes.view(FORMATS[self.format].element.dtype)
 
     @property
     def scale(self) -> torch.Tensor:
-        """The scales: contiguous float8_e8m0fnu, in the source's shape with `dim` counting blocks."""
-        shape = _scale_shape(self._codes.shape, self.format, self.dim)
-        return self._scale_bytes.view(shape).view(torch.float8_e8m0fnu)
+        """The scales: contiguous, in the format's scale dtype and the source's shape with `dim` counting blocks."""
+        shape = _scale_shape(_resized(self._codes.shape, self.dim, self._length), self.format, self.dim)
+        return self._scale_bytes.view(shape).view(FORMATS[self.format].scale.dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Each element times its block's scale."""
+        """Each element times its block's scale, and then any tensor scale."""
         if dtype not in (*FLOAT_DTYPES, torch.float64):
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
-        return dequantize_op(self._codes, self._scale_bytes, self.format, self.dim).to(dtype)
+        parts = (self._codes, self._scale_bytes, self.format, self.dim, self.tensor_scale, self._length)
+        return dequantize_op(*parts).to(dtype)
 
     def __repr__(self) -> str:
-        shape, device = list(self._codes.shape), self._codes.device
+        shape, device = list(_resized(self._codes.shape, self.dim, self._length)), self._codes.device
         return f"QuantizedTensor(format={self.format!r}, shape={shape}, dim={self.dim}, device='{device}')"
 
 
+def _resized(shape: Sequence[int], dim: int, length: int | None) -> tuple[int, ...]:
+    return (*shape[:dim], shape[dim] if length is None else length, *shape[dim + 1 :])
+
+
 def _scale_shape(shape: Sequence[int], format: str, dim: int) -> tuple[int, ...]:
-    block = FORMATS[format].block
-    return (*shape[:dim], (shape[dim] + block - 1) // block, *shape[dim + 1 :])
+    encoding = Encoding(FORMATS[format], for_matmul=False)
+    grids = [scale_grid(size, shape[dim], encoding) for size in shape]
+    return _resized([across for across, _ in grids], dim, grids[dim][1])
 
 
 @functools.cache
-def _encoding(format: str, scale_rounding: str) -> Encoding:
-    return Encoding(FORMATS[format], round_up=scale_rounding == "up", for_matmul=False)
+def _encoding(format: str, scale_rounding: str, stochastic: bool) -> Encoding:
+    return Encoding(FORMATS[format], scale_rounding, for_matmul=False, stochastic=stochastic)
 
 
 def _flatten(*copies: Operand | None) -> list[torch.Tensor]:
     return [part for copy in copies if copy is not None for part in (copy.data, copy.scale) if part is not None]
 
 
-def _run(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool) -> list[torch.Tensor]:
-    encoding = _encoding(format, scale_rounding)
-    return _flatten(*cast(describe(x.device), x, encoding if rows else None, encoding if columns else None)[:2])
+def _run(
+    x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool, seed: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    encoding = _encoding(format, scale_rounding, seed is not None)
+    copies = cast(describe(x.device), x, encoding if rows else None, encoding if columns else None, None, seed)
+    return _flatten(*copies[:2])
 
 
-def _fake(x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool) -> list[torch.Tensor]:
-    encoding = _encoding(format, scale_rounding)
+def _fake(
+    x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool, *_: object
+) -> list[torch.Tensor]:
+    encoding = _encoding(format, scale_rounding, False)
     row_copy = allocate(x, encoding, columns=False) if rows else None
     return _flatten(row_copy, allocate(x, encoding, columns=True) if columns else None)
 
 
-def _dequantize(codes: torch.Tensor, scale: torch.Tensor, format: str, dim: int) -> torch.Tensor:
-    scale = scale.view(_scale_shape(codes.shape, format, dim))
-    values = reference.dequantize(codes.movedim(dim, -1), scale.movedim(dim, -1), _encoding(format, "up"))
-    return _fake_dequantize(codes).copy_(values.movedim(-1, dim))
+def _dequantize(
+    codes: torch.Tensor,
+    scale: torch.Tensor,
+    format: str,
+    dim: int,
+    tensor_scale: torch.Tensor | None = None,
+    length: int | None = None,
+) -> torch.Tensor:
+    result, encoding = _fake_dequantize(codes, scale, format, dim, None, length), _encoding(format, "up", False)
+    factors = rules.scale_factor(scale.view(_scale_shape(result.shape, format, dim)), encoding.format).movedim(dim, -1)
+    if encoding.scale_step > 1:
+        factors = factors.repeat_interleave(encoding.scale_step, 0)[: codes.shape[1 - dim]]
+    values = reference.dequantize(codes.movedim(dim, -1), factors, encoding.format)[..., : result.shape[dim]]
+    return result.copy_((values if tensor_scale is None else values * tensor_scale).movedim(-1, dim))
 
 
-def _fake_dequantize(codes: torch.Tensor, *_: object) -> torch.Tensor:
-    return codes.new_empty(codes.shape, dtype=torch.float32)
+def _fake_dequantize(
+    codes: torch.Tensor, scale: object, format: str, dim: int, tensor_scale: object = None, length: int | None = None
+) -> torch.Tensor:
+    return codes.new_empty(_resized(codes.shape, dim, length), dtype=torch.float32)
 
 
 quantize_op = define_op("quantize", 1, _run, _fake)
@@ -93,56 +119,83 @@ dequantize_op = define_op("dequantize", 1, _dequantize, _fake_dequantize)
 
 
 def _quantize_matrix(
-    x: torch.Tensor, format: str, scale_rounding: str, rows: bool, columns: bool
+    x: torch.Tensor, format: str, scale_rounding: str | None, stochastic: bool, rows: bool, columns: bool
 ) -> list[torch.Tensor]:
     # A transform's tensors look plain, but have no memory for a kernel to read.
     direct = is_plain_eager(x) and not torch._C._are_functorch_transforms_active()
-    return (_run if direct else quantize_op)(x.detach(), format, scale_rounding, rows, columns)
+    rounding, seed = scale_rounding or FORMATS[format].scale.roundings[0], draw_seed(x.device) if stochastic else None
+    return (_run if direct else quantize_op)(x.detach(), format, rounding, rows, columns, seed)
 
 
-def _check(x: torch.Tensor, format: str, scale_rounding: str) -> None:
+def _assemble(codes: torch.Tensor, scale: torch.Tensor, format: str, shape: Sequence[int], dim: int) -> QuantizedTensor:
+    """A tensor of `shape`, from the row copy of a matrix if `dim` is the last, or else from the column copy."""
+    header, whole = Encoding(FORMATS[format]).header, None
+    if header:
+        scale, whole = scale[header:], tensor_scale(scale)[0]
+    if dim == len(shape) - 1:
+        codes = codes.view(_resized(shape, dim, codes.shape[1]))
+    elif dim == 0:
+        codes = codes.view(_resized(shape, 0, codes.shape[0]))
+    else:
+        leading = (shape[dim], *shape[:dim], *shape[dim + 1 :])
+        codes = codes.view(_resized(leading, 0, codes.shape[0])).movedim(0, dim).contiguous()
+        scale = scale.view(_scale_shape(leading, format, 0)).movedim(0, dim).flatten()
+    return QuantizedTensor(codes, scale, format, dim, whole, shape[dim] if FORMATS[format].is_fp4 else None)
+
+
+def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_rounding: bool) -> None:
     check_float_tensor("x", x)
-    get_format(format)
-    check_choice("scale_rounding", scale_rounding, SCALE_ROUNDINGS)
+    format = get_format(name)
+    if scale_rounding is not None:
+        check_choice(f"scale_rounding for {name}", scale_rounding, format.scale.roundings)
+    if not isinstance(stochastic_rounding, bool):
+        raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
+    if stochastic_rounding and not format.is_fp4:
+        raise ValueError(f"stochastic_rounding must be False for {name}, which is not FP4; got True")
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension; got a scalar")
+    if format.lines > 1 and x.dim() != 2:
+        raise ValueError(f"x must be a matrix for {name}, whose blocks are square; got shape {list(x.shape)}")
 
 
-def quantize(x: torch.Tensor, format: str, dim: int = -1, *, scale_rounding: str = "up") -> QuantizedTensor:
+def quantize(
+    x: torch.Tensor,
+    format: str,
+    dim: int = -1,
+    *,
+    scale_rounding: str | None = None,
+    stochastic_rounding: bool = False,
+) -> QuantizedTensor:
     """Quantize x in blocks along `dim`. The last block may be short.
 
     Args:
-        x: A bfloat16, float16 or float32 tensor of any shape and strides.
-        format: "mxfp8" (E4M3) or "mxfp8-e5m2".
-        dim: The dimension that blocks run along.
-        scale_rounding: "up" never clips. "floor" is the OCP rule, which clips by up to 12.5%.
+        x: A bfloat16, float16 or float32 tensor of any shape and strides; a matrix, for square blocks.
+        format: "mxfp8", "mxfp8-e5m2", "mxfp4", "mxfp4-32x32", "nvfp4", "nvfp4-16x16", "fp8-1x128" or "fp8-128x128".
+        dim: The dimension that blocks run along, and that FP4 is packed along.
+        scale_rounding: "up", the default for MX and block FP8, gives a power of two that never clips. MX also takes
+            "floor", the OCP rule, and block FP8 "none", a free float32. NVFP4's scales round to "nearest".
+        stochastic_rounding: Round FP4 elements at random and without bias, following `torch.manual_seed`.
     """
-    _check(x, format, scale_rounding)
+    _check(x, format, scale_rounding, stochastic_rounding)
     if not isinstance(dim, int) or not -x.dim() <= dim < x.dim():
         raise ValueError(f"dim must be an integer from {-x.dim()} to {x.dim() - 1}; got {dim!r}")
     dim %= x.dim()
-    if dim == x.dim() - 1:
-        codes, scale = _quantize_matrix(as_matrix(x), format, scale_rounding, True, False)
-        return QuantizedTensor(codes.view(x.shape), scale, format, dim)
-    leading = x.movedim(dim, 0)
-    matrix = leading.reshape(x.shape[dim], math.prod(leading.shape[1:]))
-    codes, scale = _quantize_matrix(matrix, format, scale_rounding, False, True)
-    if dim > 0:
-        scale = scale.view(_scale_shape(leading.shape, format, 0)).movedim(0, dim).flatten()
-    return QuantizedTensor(codes.view(leading.shape).movedim(0, dim).contiguous(), scale, format, dim)
+    rows, leading = dim == x.dim() - 1, x.movedim(dim, 0)
+    matrix = as_matrix(x) if rows else leading.reshape(x.shape[dim], math.prod(leading.shape[1:]))
+    codes, scale = _quantize_matrix(matrix, format, scale_rounding, stochastic_rounding, rows, not rows)
+    return _assemble(codes, scale, format, x.shape, dim)
 
 
 def quantize_both(
-    x: torch.Tensor, format: str, *, scale_rounding: str = "up"
+    x: torch.Tensor, format: str, *, scale_rounding: str | None = None, stochastic_rounding: bool = False
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
-    """The row copy and the column copy of x, from one read of it.
+    """The row copy and the column copy of x, from one read of it. NVFP4 reads it once more, for its tensor scale.
 
     They equal `quantize(x, format)` and `quantize(x.reshape(-1, x.shape[-1]), format, dim=0)`: as in a Linear,
     column blocks run through all the leading dimensions.
     """
-    _check(x, format, scale_rounding)
-    row_codes, row_scale, column_codes, column_scale = _quantize_matrix(
-        as_matrix(x), format, scale_rounding, True, True
-    )
-    rows = QuantizedTensor(row_codes.view(x.shape), row_scale, format, x.dim() - 1)
-    return rows, QuantizedTensor(column_codes, column_scale, format, 0)
+    _check(x, format, scale_rounding, stochastic_rounding)
+    matrix = as_matrix(x)
+    parts = _quantize_matrix(matrix, format, scale_rounding, stochastic_rounding, True, True)
+    rows = _assemble(parts[0], parts[1], format, x.shape, x.dim() - 1)
+    return rows, _assemble(parts[2], parts[3], format, matrix.shape, 0)

@@ -1,26 +1,33 @@
 """Recipes: which formats each product of a Linear uses."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from gpuopt.quant.formats import get_format
+from gpuopt.quant.formats import FLOAT, FORMATS, Format, get_format
 from gpuopt.runtime.checks import check_choice
 
-_PRODUCTS = ("forward", "input_grad", "weight_grad")
+PRODUCTS = ("forward", "input_grad", "weight_grad")
+_FP4_OPTIONS = ("stochastic_rounding", "hadamard")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How a Linear quantizes. A product takes its two operands' formats, or None to stay in high precision.
 
+    The two are of one family: MX, NVFP4 or block FP8. Products may differ.
+
     Attributes:
         forward: Formats of X and W in Y = X W^T.
         input_grad: Formats of dY and W in dX = dY W.
         weight_grad: Formats of dY and X in dW = dY^T X.
-        folded: True keeps one scale per line, which FP8 tensor cores can use; False keeps every block's own.
-            None folds on Hopper and Ada only.
+        folded: For MX products, True keeps one scale per line, which FP8 tensor cores can use; False keeps every
+            block's own. None folds on Hopper and Ada only.
         requantize_weight: True quantizes W again in backward, to the same bits, and saves no copy of it.
             None does so for frozen weights and under FSDP.
+        stochastic_rounding: Round dY stochastically wherever it is FP4.
+        hadamard: Rotate each block of tokens in dW's operands, if both are FP4.
+        scale_rounding: For block FP8, "up" gives power-of-two scales and "none" free ones.
     """
 
     forward: tuple[str, str] | None = ("mxfp8", "mxfp8")
@@ -28,21 +35,61 @@ class Recipe:
     weight_grad: tuple[str, str] | None = ("mxfp8", "mxfp8")
     folded: bool | None = None
     requantize_weight: bool | None = None
+    stochastic_rounding: bool = False
+    hadamard: bool = False
+    scale_rounding: str = "up"
 
     def __post_init__(self) -> None:
-        for product in _PRODUCTS:
-            formats = getattr(self, product)
-            if formats is not None and not (isinstance(formats, tuple) and len(formats) == 2):
-                raise TypeError(f"{product} must be a tuple of two format names, or None; got {formats!r}")
-            for name in formats or ():
-                get_format(name, f"each format in {product}")
+        formats = [format for product in PRODUCTS for format in _checked_formats(product, getattr(self, product))]
         for option in ("folded", "requantize_weight"):
             value = getattr(self, option)
             if value is not None and not isinstance(value, bool):
                 raise TypeError(f"{option} must be True, False or None; got {value!r}")
+        for option in _FP4_OPTIONS:
+            value = getattr(self, option)
+            if not isinstance(value, bool):
+                raise TypeError(f"{option} must be True or False; got {value!r}")
+            if value and not any(format.is_fp4 for format in formats):
+                raise ValueError(f"{option} must be False in a recipe with no FP4 format; got True")
+        check_choice("scale_rounding", self.scale_rounding, FLOAT.roundings)
+        if self.scale_rounding != "up" and not any(format.scale is FLOAT for format in formats):
+            raise ValueError(f"scale_rounding must be 'up' in a recipe with no block FP8; got {self.scale_rounding!r}")
+
+    @staticmethod
+    def named(name: str, **changes: Any) -> "Recipe":
+        """The recipe that a name stands for, with some of its fields changed."""
+        check_choice("name", name, RECIPES)
+        return replace(RECIPES[name], **changes)
 
 
-RECIPES = {"mxfp8": Recipe(), "mxfp8-exact": Recipe(folded=False), "mxfp8-folded": Recipe(folded=True)}
+def _checked_formats(product: str, names: object) -> list[Format]:
+    if names is None:
+        return []
+    if not (isinstance(names, tuple) and len(names) == 2):
+        raise TypeError(f"{product} must be a tuple of two format names, or None; got {names!r}")
+    first, second = (get_format(name, f"each format in {product}") for name in names)
+    if first.scale is not second.scale:
+        partners = ", ".join(repr(name) for name, format in FORMATS.items() if format.scale is first.scale)
+        raise ValueError(f"{product} must pair {first.name!r} with one of {partners}; got {second.name!r}")
+    return [first, second]
+
+
+def _with_square_weights(lines: str, squares: str, **options: Any) -> Recipe:
+    """W has square blocks, so that forward and backward see the same values of it."""
+    return Recipe(forward=(lines, squares), input_grad=(lines, squares), weight_grad=(lines, lines), **options)
+
+
+_MXFP4 = _with_square_weights("mxfp4", "mxfp4-32x32", stochastic_rounding=True, hadamard=True)
+RECIPES = {
+    "mxfp8": Recipe(),
+    "mxfp8-exact": Recipe(folded=False),
+    "mxfp8-folded": Recipe(folded=True),
+    "mxfp4": _MXFP4,
+    "mxfp4-exact": replace(_MXFP4, folded=False),
+    "mxfp4-folded": replace(_MXFP4, folded=True),
+    "nvfp4": _with_square_weights("nvfp4", "nvfp4-16x16", stochastic_rounding=True, hadamard=True),
+    "fp8-block": _with_square_weights("fp8-1x128", "fp8-128x128"),
+}
 
 
 def get_recipe(recipe: str | Recipe) -> Recipe:
@@ -58,14 +105,20 @@ def recipe_label(recipe: Recipe) -> str:
 
 
 def to_text(recipe: Recipe) -> str:
-    """The recipe's arithmetic as a string, since an op's schema cannot hold a dataclass."""
-    products = ["*".join(getattr(recipe, product) or ()) for product in _PRODUCTS]
-    return ",".join([*products, str(recipe.folded)])
+    """The recipe's arithmetic as a string, since an op's schema cannot hold a dataclass.
+
+    Exported programs keep this string, so an option is written only where it differs from its default.
+    """
+    products = ["*".join(getattr(recipe, product) or ()) for product in PRODUCTS]
+    options = [option for option in _FP4_OPTIONS if getattr(recipe, option)]
+    return ",".join([*products, str(recipe.folded), *options, *(["free"] if recipe.scale_rounding == "none" else [])])
 
 
 @functools.cache
 def from_text(text: str) -> Recipe:
-    *products, folded = text.split(",")
-    forward, input_grad, weight_grad = (product.partition("*")[::2] if product else None for product in products)
-    fold = {"True": True, "False": False, "None": None}[folded]
-    return Recipe(forward=forward, input_grad=input_grad, weight_grad=weight_grad, folded=fold)
+    parts = text.split(",")
+    fields: dict[str, Any] = {option: option in parts for option in _FP4_OPTIONS}
+    for product, names in zip(PRODUCTS, parts, strict=False):
+        fields[product] = tuple(names.split("*")) if names else None
+    fields["folded"] = {"True": True, "False": False, "None": None}[parts[3]]
+    return Recipe(**fields, scale_rounding="none" if "free" in parts else "up")

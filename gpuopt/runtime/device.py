@@ -28,6 +28,11 @@ class Device:
         return self.capability >= 89
 
     @property
+    def has_block_scaling(self) -> bool:
+        """Whether Triton gives `tl.dot_scaled` the tensor cores' block-scaled instructions."""
+        return self.capability in (100, 103, 120)
+
+    @property
     def shared_bytes(self) -> int:
         """Shared memory that a processor's programs can use between them."""
         return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) * 1024

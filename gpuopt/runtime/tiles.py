@@ -23,6 +23,12 @@ def inside(rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.ten
 
 
 @triton.jit
+def remaining(tile: tl.tensor, size: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """How much of a tile lies inside along one axis. It is int32, for kernels that cannot afford wider masks."""
+    return tl.minimum(size - tl.cast(tile, tl.int64) * SIZE, SIZE).to(tl.int32)
+
+
+@triton.jit
 def load_tile(
     source: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, present: tl.tensor
 ) -> tl.tensor:

@@ -1,20 +1,23 @@
-"""The cast kernels against their reference, in the private encodings that matmuls read."""
+"""The MXFP8 cast kernels against their reference, in the private encodings that matmuls read."""
 
 import pytest
 import torch
 
-from gpuopt.quant.cast import cast, decode, reference
+from gpuopt.quant.cast import cast, expand
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.operand import Encoding
 from gpuopt.runtime.device import describe
-from tests.oracle import DTYPES, assert_product, assert_same, layouts, problem, rounded
+from tests.oracle import DTYPES, assert_same, layouts, problem
+from tests.quant.casts import assert_cast, hard_values
+from tests.rounding import rounded
 
 pytest.importorskip("triton")
 from gpuopt.quant.cast import launcher
 
+MXFP8 = ("mxfp8", "mxfp8-e5m2")
 ENCODINGS = {
     (format, folded, decoded): Encoding(FORMATS[format], folded=folded, decoded=decoded)
-    for format in FORMATS
+    for format in MXFP8
     for folded in (False, True)
     for decoded in (False, True)
 }
@@ -32,24 +35,6 @@ def _either_way_to_fold(request, monkeypatch):
     launcher._plan_cast.cache_clear()
     yield
     launcher._plan_cast.cache_clear()
-
-
-def assert_cast(x, rows, columns, sum_dtype=None):
-    found = cast(describe(x.device), x, rows, columns, sum_dtype)
-    for copy, expected in zip(found[:2], reference.cast(x, rows, columns, None)[:2], strict=True):
-        assert_same(copy and copy[:2], expected and expected[:2])
-    if sum_dtype is not None:
-        assert_product(found[2], torch.ones(1, len(x), device=x.device), x.T)
-
-
-def hard_values(device, height, width, dtype):
-    """Blocks of very different sizes, a zero row and column, a subnormal row, and a NaN and an infinity."""
-    x = problem(device, height, width, dtype=torch.float32)[0]
-    x[: height // 2, : width // 2] *= 2.0**-13
-    x[3], x[:, 5] = 0, 0
-    x[7] *= torch.finfo(dtype).smallest_normal / 8
-    x[-1, -2], x[-3, 9] = float("nan"), -float("inf")
-    return x.to(dtype)
 
 
 @pytest.mark.parametrize("key", ENCODINGS, ids=str)
@@ -75,14 +60,14 @@ def test_any_layout_matches_the_reference(device, folded):
         assert_cast(other, encoding, encoding, torch.float32)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MXFP8)
 @pytest.mark.parametrize("folded", [False, True])
 def test_decoding_a_saved_copy_gives_the_formats_values(any_device, format, folded):
     x = problem(any_device, 290, 19)[0]
     x[:, 3] *= 2.0**-120
     x[:100, 4] *= 2.0**-15
     columns = cast(describe(any_device), x, None, ENCODINGS[format, folded, False])[1]
-    values = decode(describe(any_device), columns)
+    values = expand(describe(any_device), columns, ENCODINGS[format, folded, True]).data
     assert_same(values[:, :290].double(), rounded(x.T, format, folded))
     assert values.shape == (19, 320) and not values[:, 290:].any()
 

@@ -96,10 +96,9 @@ def test_each_product_follows_the_recipe(device, products, folded):
     assert_linear(*problem(device), Recipe(**products, folded=folded))
 
 
-@pytest.mark.parametrize("folded", [False, True])
-def test_requantizing_the_weight_gives_the_same_bits(any_device, folded):
+def test_requantizing_the_weight_gives_the_same_bits(any_device, recipe):
     tensors = problem(any_device)
-    saved, again = (run(*tensors, Recipe(folded=folded, requantize_weight=option)) for option in (False, True))
+    saved, again = (run(*tensors, Recipe.named(recipe, requantize_weight=option)) for option in (False, True))
     assert_same(again, saved)
 
 
@@ -129,7 +128,11 @@ def test_non_finite_values_reach_the_same_results_as_in_pytorch(any_device, reci
     tensors = problem(any_device, 40, 64, 48)
     tensors[which][2, 35] = bad
     expected = run(*(tensor.double() for tensor in tensors), None, lambda *leaves, recipe: F.linear(*leaves))
-    assert_same([found.isfinite() for found in run(*tensors, recipe)], [true.isfinite() for true in expected])
+    for found, true in zip(run(*tensors, recipe), expected, strict=True):
+        if which == 1 and not recipe.startswith("mxfp8"):  # the whole of a square block is spoiled
+            assert not found[~true.isfinite()].isfinite().any() and found.isfinite().all() == true.isfinite().all()
+        else:
+            assert_same(found.isfinite(), true.isfinite())
 
 
 def test_opposed_scales_harm_folding_and_not_exact(device):

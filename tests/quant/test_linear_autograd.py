@@ -9,19 +9,18 @@ from torch.autograd import forward_ad
 import gpuopt
 from gpuopt import Recipe
 from gpuopt.quant.linear import products
-from tests.oracle import assert_same, problem, run
+from tests.oracle import assert_same, problem, run, seeded
 from tests.watch import saved_by
 
 
 def test_only_quantized_column_copies_are_saved(device, recipe):
     x, weight, bias, _ = (tensor.requires_grad_() for tensor in problem(device, 256, 64, 32))
-    x_codes, x_scale, w_codes, _ = saved_by(lambda: gpuopt.mx_linear(x, weight, bias, recipe=recipe))
-    assert [(codes.dtype, codes.shape) for codes in (x_codes, w_codes)] == [
-        (torch.uint8, (64, 256)),
-        (torch.uint8, (64, 32)),
-    ]
-    scale_bytes = 64 * 4 if "folded" in recipe else 64 * 256 // 32
-    assert [part.untyped_storage().nbytes() for part in (x_codes, x_scale)] == [64 * 256, scale_bytes]
+    x_codes, x_scale, w_codes, _, *seed = saved_by(lambda: gpuopt.mx_linear(x, weight, bias, recipe=recipe))
+    packed = 2 if "fp4" in recipe else 1
+    assert [part.numel() for part in seed] == [1] * ("fp4" in recipe)
+    assert [(codes.dtype, len(codes)) for codes in (x_codes, w_codes)] == [(torch.uint8, 64)] * 2
+    scale_bytes = {"mxfp8-folded": 64 * 4, "nvfp4": 64 * 16 + 16}.get(recipe, 64 * 8)
+    assert [part.untyped_storage().nbytes() for part in (x_codes, x_scale)] == [64 * 256 // packed, scale_bytes]
 
 
 def test_a_frozen_weight_is_not_copied_unless_the_recipe_says_so(real_device):
@@ -49,7 +48,8 @@ def test_only_what_a_gradient_needs_is_made(device, recipe, needs, monkeypatch):
     monkeypatch.setattr(products, "cast", counting_cast)
     monkeypatch.setattr(products, "matmul", counting_matmul)
     leaves = [tensor.requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
-    gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
+    with seeded(device):
+        gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
     assert_same(
         [leaf.grad for leaf in leaves], [g if needed else None for g, needed in zip(expected, needs, strict=True)]
     )
@@ -126,7 +126,7 @@ def test_transforms_raise(transform):
         ({"weight": torch.ones(3, 4, device="meta")}, ValueError, "weight must be on the device of x, cpu; got meta"),
         ({"bias": torch.ones(4)}, ValueError, r"bias must have shape \[3\] .* got \[4\]"),
         ({"bias": True}, TypeError, "bias must be a torch.Tensor; got bool"),
-        ({"recipe": "fp8"}, ValueError, "recipe.* must be one of 'mxfp8', 'mxfp8-exact', 'mxfp8-folded'; got 'fp8'"),
+        ({"recipe": "fp8"}, ValueError, "recipe.* must be one of 'mxfp8', .*, 'fp8-block'; got 'fp8'"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import make_boxed_func
@@ -12,10 +13,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from gpuopt import Recipe
+from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.linear.op import backward_op, forward_op
 from gpuopt.quant.recipe import get_recipe, to_text
-from tests.oracle import assert_same, problem, run
+from tests.oracle import assert_same, problem, run, seeded
 from tests.watch import Recorder
+
+
+@pytest.fixture(autouse=True)
+def _eager_random_numbers():
+    """Inductor has a generator of its own, which would give stochastic rounding another seed."""
+    with torch._inductor.config.patch(fallback_random=True):
+        yield
 
 
 def test_the_op_and_the_eager_shortcut_give_the_same_bits(device, recipe):
@@ -24,7 +33,11 @@ def test_the_op_and_the_eager_shortcut_give_the_same_bits(device, recipe):
         found = run(*tensors, recipe)
     assert_same(found, run(*tensors, recipe))
     # One dispatch each way, and no zero gradients made for the saved copies.
-    assert [op for op in recorder.seen if op is not torch.ops.aten.detach.default] == [forward_op, backward_op]
+    assert [op for op in recorder.seen if op is not torch.ops.aten.detach.default] == [
+        *[torch.ops.aten.randint.default] * get_recipe(recipe).stochastic_rounding,
+        forward_op,
+        backward_op,
+    ]
 
 
 def test_a_subclass_goes_through_the_op(real_device):
@@ -42,11 +55,11 @@ def test_a_subclass_goes_through_the_op(real_device):
 def test_opcheck(real_device, recipe, shape, copy_x, copy_weight):
     x, weight, bias, dy = problem(real_device, *shape)
     x, text = x.T.contiguous().T, to_text(get_recipe(recipe))
-    options = (text, torch.bfloat16, copy_x, copy_weight)
+    options = (text, torch.bfloat16, copy_x, copy_weight, draw_seed(real_device))
     torch.library.opcheck(forward_op, (*(tensor.detach().requires_grad_() for tensor in (x, weight, bias)), *options))
     _, *copies = forward_op(x, weight, bias, *options)
     saved = [*(copies[:2] if copy_x else (x, None)), *(copies[2:] if copy_weight else (weight, None))]
-    torch.library.opcheck(backward_op, (dy, *saved, text, shape[1], torch.float32, torch.bfloat16, None))
+    torch.library.opcheck(backward_op, (dy, *saved, text, shape[1], torch.float32, torch.bfloat16, None, options[-1]))
 
 
 def test_inductor_gives_the_same_bits_at_any_token_count(real_device, recipe):
@@ -119,7 +132,8 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("mode", CHECKPOINTS)
 def test_checkpointing_gives_the_same_gradients(real_device, recipe, mode):
     def block(x, weight, bias, recipe):
-        return gpuopt.mx_linear(gpuopt.mx_linear(x, weight, bias, recipe=recipe).tanh(), weight.T, recipe=recipe)
+        hidden = torch.dropout(gpuopt.mx_linear(x, weight, bias, recipe=recipe).tanh(), 0.5, train=True)
+        return gpuopt.mx_linear(hidden, weight.T, recipe=recipe)
 
     def checkpointed(*leaves, recipe):
         return checkpoint(functools.partial(block, recipe=recipe), *leaves, **CHECKPOINTS[mode])
@@ -138,7 +152,8 @@ def test_a_cuda_graph_replays_on_new_values(cuda, recipe, shape):
         results = run(*static, recipe)
     for tensor in static:
         tensor.copy_(torch.randn_like(tensor) / 64)  # smaller, so that a stale scale would show
-    graph.replay()
+    with seeded(cuda):
+        graph.replay()
     assert_same(results, run(*static, recipe))
 
 

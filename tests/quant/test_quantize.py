@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,34 +5,12 @@ import torch
 
 import gpuopt
 from gpuopt.quant.quantize import dequantize_op, quantize_op
-from tests.oracle import DTYPES, assert_same, layouts, problem, rounded
+from tests.oracle import DTYPES, assert_same, layouts, problem, relative_error
+from tests.quant.public import every_way, raw
+from tests.rounding import FORMATS as BLOCKS
+from tests.rounding import rounded
 
-GOLDEN = Path(os.environ.get("GPUOPT_TEST_GOLDEN", Path(__file__).parents[3] / "shared" / "golden"))
 FORMATS = {"mxfp8": ml_dtypes.float8_e4m3fn, "mxfp8-e5m2": ml_dtypes.float8_e5m2}
-
-
-def raw(quantized):
-    return quantized.data.view(torch.uint8).cpu(), quantized.scale.view(torch.uint8).cpu()
-
-
-def every_way(x, format, **options):
-    """Codes, scales and values of x's rows: from the row and the column kernel, alone and together."""
-    flipped = x.T.contiguous()
-    for copy in (gpuopt.quantize(x, format, **options), gpuopt.quantize_both(x, format, **options)[0]):
-        yield *raw(copy), copy.dequantize().cpu()
-    for copy in (gpuopt.quantize(flipped, format, 0, **options), gpuopt.quantize_both(flipped, format, **options)[1]):
-        yield *(part.T for part in raw(copy)), copy.dequantize().cpu().T
-
-
-@pytest.mark.skipif(not GOLDEN.is_dir(), reason="no golden vectors; set GPUOPT_TEST_GOLDEN")
-@pytest.mark.parametrize("name", ["e4m3_rceil", "e4m3_floor", "e5m2_rceil", "e5m2_floor", "e4m3_rceil_nonfinite"])
-def test_golden_vectors(any_device, name):
-    golden = np.load(GOLDEN / f"mx_{name}.npz")
-    x, codes, scales, values = (torch.from_numpy(golden[key]) for key in ("x", "codes", "scales", "dequant"))
-    finite = (scales != 255).repeat_interleave(32, 1)
-    format, rounding = "mxfp8" if "e4m3" in name else "mxfp8-e5m2", "up" if "rceil" in name else "floor"
-    for found_codes, found_scales, found_values in every_way(x.to(any_device), format, scale_rounding=rounding):
-        assert_same((found_codes[finite], found_scales, found_values), (codes[finite], scales, values))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -66,32 +41,46 @@ def test_floor_clips_instead_of_overflowing(any_device):
     assert gpuopt.quantize(x, "mxfp8", scale_rounding="floor").dequantize().tolist() == [448.0, -448.0, 1.0]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(32, 256), (1, 1), (67, 33), (0, 5), (5, 0)])
-def test_both_copies_at_any_shape(device, shape, dtype):
-    x = problem(device, *shape, dtype=dtype)[0]
-    rows, columns = gpuopt.quantize_both(x, "mxfp8")
-    assert rows.scale.shape == (shape[0], -(-shape[1] // 32))
-    assert columns.scale.shape == (-(-shape[0] // 32), shape[1])
-    for copy in (rows, columns):
-        assert (copy.data.shape, copy.data.dtype, copy.scale.dtype) == (
-            shape,
-            torch.float8_e4m3fn,
-            torch.float8_e8m0fnu,
-        )
-        assert copy.data.is_contiguous() and copy.scale.is_contiguous()
-    assert_same(rows.dequantize(torch.float64), rounded(x))
-    assert_same(columns.dequantize(torch.float64), rounded(x.T).T)
+@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("shape", [(32, 256), (1, 1), (131, 33), (0, 5), (5, 0)])
+def test_both_copies_at_any_shape(device, shape, format):
+    (_, shared, block), fp4 = BLOCKS[format], "fp4" in format
+    data_dtype = torch.uint8 if fp4 else torch.float8_e5m2 if "e5m2" in format else torch.float8_e4m3fn
+    scale_dtype = {"mx": torch.float8_e8m0fnu, "nv": torch.float8_e4m3fn, "fp": torch.float32}[format[:2]]
+    for dtype in DTYPES if format == "mxfp8" or device.type == "cpu" else DTYPES[:1]:
+        x = problem(device, *shape, dtype=dtype)[0]
+        for copy, flip in zip(gpuopt.quantize_both(x, format), (torch.detach, torch.t), strict=True):
+            lines, length = flip(x).shape
+            assert flip(copy.data).shape == (lines, -(-length // 2) if fp4 else length)
+            assert flip(copy.scale).shape == (-(-lines // 128) if shared == 128 else lines, -(-length // block))
+            assert (copy.data.dtype, copy.scale.dtype) == (data_dtype, scale_dtype)
+            assert copy.data.is_contiguous() and copy.scale.is_contiguous()
+            assert_same(flip(copy.dequantize()), rounded(flip(x), format).float())
 
 
+@pytest.mark.parametrize("format", ["mxfp8-e5m2", "nvfp4", "fp8-1x128"])
 @pytest.mark.parametrize("dim", [0, 1, 2, -1, -3])
-def test_any_dim(device, dim):
-    x = torch.randn(34, 3, 40, device=device)
-    copy = gpuopt.quantize(x, "mxfp8-e5m2", dim)
+def test_any_dim(device, dim, format):
+    x = torch.randn(34, 3, 41, device=device)
+    copy = gpuopt.quantize(x, format, dim)
     lines = x.movedim(dim, -1)
-    expected = rounded(lines.reshape(-1, x.shape[dim]), "mxfp8-e5m2").reshape(lines.shape).movedim(-1, dim)
-    assert_same(copy.dequantize(torch.float64), expected)
+    expected = rounded(lines.reshape(-1, x.shape[dim]), format).reshape(lines.shape).movedim(-1, dim)
+    assert_same(copy.dequantize(), expected.float())
     assert copy.data.is_contiguous() and copy.scale.is_contiguous() and copy.dim == dim % 3
+
+
+@pytest.mark.parametrize("format", ["mxfp4-32x32", "nvfp4-16x16", "fp8-128x128"])
+def test_square_blocks_give_both_copies_the_same_values(device, format):
+    assert_same(*(copy.dequantize() for copy in gpuopt.quantize_both(problem(device, 150, 140)[0], format)))
+
+
+@pytest.mark.parametrize("format", BLOCKS)
+def test_zeros_stay_zeros_in_a_block_and_in_a_tensor(device, format):
+    x = torch.zeros(130, 256, device=device)
+    assert not gpuopt.quantize(x, format).dequantize().any()
+    x[:128, :128] = torch.randn(128, 128) * 1e-6
+    values = gpuopt.quantize(x, format).dequantize()
+    assert relative_error(values, x) < 0.2 and not values[x == 0].any()
 
 
 def test_column_blocks_run_through_leading_dimensions(device):
@@ -108,39 +97,50 @@ def test_any_layout(device):
         assert_same([raw(copy) for copy in gpuopt.quantize_both(other, "mxfp8")], expected)
 
 
-@pytest.mark.parametrize("rounding", ["up", "floor"])
-@pytest.mark.parametrize("bad", [float("nan"), -float("nan"), float("inf"), -float("inf")])
-def test_a_non_finite_value_spoils_its_block_and_no_other(any_device, bad, rounding):
-    x = torch.randn(3, 96, device=any_device)
-    x[1, 40] = bad
-    spoiled = torch.zeros(3, 96, dtype=torch.bool)
-    spoiled[1, 32:64] = True
-    for _, scales, values in every_way(x, "mxfp8", scale_rounding=rounding):
-        assert scales[1, 1] == 255
+@pytest.mark.parametrize(
+    ("format", "rounding"),
+    [("mxfp8", "up"), ("mxfp8", "floor"), ("mxfp4", "up"), ("nvfp4", None), ("fp8-1x128", "up"), ("fp8-1x128", "none")],
+)
+def test_a_non_finite_value_spoils_its_block_and_no_other(any_device, format, rounding):
+    block, x = BLOCKS[format][2], torch.randn(5, 256, device=any_device)
+    x[:4, 130] = torch.tensor([float("nan"), -float("nan"), float("inf"), -float("inf")])
+    spoiled = torch.zeros(5, 256, dtype=torch.bool)
+    spoiled[:4, 128 : 128 + block] = True
+    assert gpuopt.quantize(x, format, scale_rounding=rounding).scale.float()[:4, 128 // block].isnan().all()
+    for _, _, values in every_way(x, format, scale_rounding=rounding):
         assert_same(values.isnan(), spoiled)
+        assert relative_error(values[~spoiled], x.cpu()[~spoiled]) < 0.2
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8-128x128"])
 @pytest.mark.parametrize(("rows", "columns"), [(True, False), (False, True), (True, True)])
-def test_opcheck(real_device, rows, columns):
+def test_opcheck(real_device, rows, columns, format):
     x = torch.randn(45, 37, device=real_device).T
-    torch.library.opcheck(quantize_op, (x, "mxfp8", "up", rows, columns))
-    codes, scale, *_ = quantize_op(x, "mxfp8", "up", rows, columns)
-    torch.library.opcheck(dequantize_op, (codes, scale, "mxfp8", int(rows)))
+    torch.library.opcheck(quantize_op, (x, format, "up", rows, columns))
+    copy = gpuopt.quantize(x, format, int(rows))
+    parts = (copy._codes, copy._scale_bytes, format, copy.dim, copy.tensor_scale, copy._length)
+    torch.library.opcheck(dequantize_op, parts)
 
 
-def test_compiles(real_device):
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8-128x128"])
+def test_compiles(real_device, format):
     def round_trip(x):
-        rows, columns = gpuopt.quantize_both(x, "mxfp8")
-        return rows.dequantize(), columns.dequantize(), rows.data.float()
+        rows, columns = gpuopt.quantize_both(x, format)
+        return rows.dequantize(), columns.dequantize(), rows.data.float(), rows.tensor_scale
 
-    x = torch.randn(70, 40, device=real_device, requires_grad=True)
+    x = torch.randn(70, 41, device=real_device, requires_grad=True)
     assert_same(torch.compile(round_trip, fullgraph=True)(x), round_trip(x))
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: gpuopt.quantize(x, "fp8"), ValueError, "format must be one of 'mxfp8', 'mxfp8-e5m2'; got 'fp8'"),
+        (lambda x: gpuopt.quantize(x, "fp8"), ValueError, "format must be one of 'mxfp8', .*; got 'fp8'"),
+        (lambda x: gpuopt.quantize(x, "nvfp4", scale_rounding="up"), ValueError, "nvfp4 must be one of 'nearest'"),
+        (lambda x: gpuopt.quantize(x, "fp8-1x128", scale_rounding="floor"), ValueError, "'up', 'none'; got 'floor'"),
+        (lambda x: gpuopt.quantize(x, "mxfp8", stochastic_rounding=True), ValueError, "must be False for mxfp8"),
+        (lambda x: gpuopt.quantize(x, "mxfp4", stochastic_rounding=1), TypeError, "True or False; got 1"),
+        (lambda x: gpuopt.quantize(x[None], "nvfp4-16x16"), ValueError, r"x must be a matrix .* \[1, 2, 3\]"),
         (lambda x: gpuopt.quantize(x, "mxfp8", 2), ValueError, "dim must be an integer from -2 to 1; got 2"),
         (lambda x: gpuopt.quantize_both(x, "mxfp8", scale_rounding="none"), ValueError, "scale_rounding .* got 'none'"),
         (lambda x: gpuopt.quantize(x.double(), "mxfp8"), TypeError, "x must be bfloat16, .* got torch.float64"),

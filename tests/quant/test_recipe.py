@@ -1,34 +1,57 @@
 import dataclasses
+import itertools
 
 import pytest
 
 from gpuopt import Recipe
-from gpuopt.quant.path import choose_path
+from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import RECIPES, from_text, to_text
 from gpuopt.runtime.device import Device
 
-FOLDED, EXACT = "folded (FP8 tensor cores)", "exact (bf16 tensor cores)"
-REFERENCE = ["exact (PyTorch reference)", "exact (PyTorch reference)", "folded (PyTorch reference)"]
+FOLDED, EXACT, BLOCKS = "folded (FP8 tensor cores)", "exact (bf16 tensor cores)", "exact (FP8 tensor cores)"
+NATIVE, REFERENCE = "native (block-scaled tensor cores)", "exact (PyTorch reference)"
 
 
 @pytest.mark.parametrize(
-    ("capability", "paths"),
+    ("capabilities", "paths"),
     [
-        (0, REFERENCE),
-        (75, REFERENCE),
-        (80, [EXACT, EXACT, "folded (bf16 tensor cores)"]),
-        (89, [FOLDED, EXACT, FOLDED]),
-        (90, [FOLDED, EXACT, FOLDED]),
-        (100, [EXACT, EXACT, FOLDED]),
-        (120, [EXACT, EXACT, FOLDED]),
+        ((0, 75), [REFERENCE, REFERENCE, "folded (PyTorch reference)", REFERENCE, REFERENCE]),
+        ((80, 86), [EXACT, EXACT, "folded (bf16 tensor cores)", EXACT, EXACT]),
+        ((89, 90), [FOLDED, EXACT, FOLDED, EXACT, BLOCKS]),
+        ((100, 103, 120), [NATIVE, NATIVE, FOLDED, NATIVE, BLOCKS]),
+        ((121,), [EXACT, EXACT, FOLDED, EXACT, BLOCKS]),
     ],
 )
-def test_paths(capability, paths):
-    names = ("mxfp8", "mxfp8-exact", "mxfp8-folded")
-    assert [str(choose_path(Device(capability), RECIPES[name])) for name in names] == paths
+def test_paths(capabilities, paths):
+    for capability, mx in itertools.product(capabilities, ("mxfp8", "mxfp4")):
+        names = (mx, f"{mx}-exact", f"{mx}-folded", "nvfp4", "fp8-block")
+        assert [describe_paths(Device(capability), RECIPES[name]) for name in names] == paths
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES.values(), Recipe(forward=None, input_grad=("mxfp8-e5m2", "mxfp8"))])
+def test_the_paths_of_a_mixed_recipe():
+    recipe = Recipe(forward=("mxfp8", "mxfp4"), input_grad=None)
+    assert describe_paths(Device(90), recipe) == FOLDED
+    assert describe_paths(Device(120), recipe) == f"forward {EXACT}; weight_grad {NATIVE}"
+    assert describe_paths(Device(90), Recipe(forward=None, input_grad=None, weight_grad=None)) == "high precision"
+
+
+def test_a_named_recipe_with_changes():
+    lines, squares = ("nvfp4", "nvfp4"), ("nvfp4", "nvfp4-16x16")
+    assert Recipe.named("nvfp4", hadamard=False) == Recipe(
+        forward=squares, input_grad=squares, weight_grad=lines, stochastic_rounding=True
+    )
+    with pytest.raises(ValueError, match=r"name must be one of .* got 'fp4'"):
+        Recipe.named("fp4")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *RECIPES.values(),
+        Recipe(forward=None, input_grad=("mxfp8-e5m2", "mxfp8")),
+        Recipe.named("nvfp4", hadamard=False, forward=("fp8-1x128", "fp8-1x128"), scale_rounding="none"),
+    ],
+)
 def test_a_recipe_crosses_the_op_boundary_whole(recipe):
     assert from_text(to_text(recipe)) == recipe
 
@@ -46,6 +69,11 @@ def test_frozen_and_keyword_only():
         ({"forward": "mxfp8"}, TypeError, "forward must be a tuple of two format names, or None; got 'mxfp8'"),
         ({"input_grad": ("mxfp8", "fp8")}, ValueError, "each format in input_grad must be one of .* got 'fp8'"),
         ({"folded": "yes"}, TypeError, "folded must be True, False or None; got 'yes'"),
+        ({"forward": ("nvfp4", "mxfp4")}, ValueError, "must pair 'nvfp4' with one of 'nvfp4', 'nvfp4-16x16'; got 'mx"),
+        ({"hadamard": None}, TypeError, "hadamard must be True or False; got None"),
+        ({"stochastic_rounding": True}, ValueError, "stochastic_rounding must be False in a recipe with no FP4"),
+        ({"scale_rounding": "floor"}, ValueError, "scale_rounding must be one of 'up', 'none'; got 'floor'"),
+        ({"scale_rounding": "none"}, ValueError, "scale_rounding must be 'up' in a recipe with no block FP8"),
     ],
 )
 def test_bad_fields(options, error, message):

@@ -26,7 +26,7 @@ from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring
 from gpuopt.runtime.warpgroup import mma_layout, split_columns
 
 Work: TypeAlias = gl.tuple  # M, N, K, then the schedule's whole, tail, share and units
-Outputs: TypeAlias = gl.tuple  # out, linear, bias, partial_sums
+Outputs: TypeAlias = gl.tuple  # out, linear, bias, partial_sums, a_factor, b_factor
 
 TILE_M = gl.constexpr(128)
 HALF_M = gl.constexpr(64)
@@ -114,6 +114,8 @@ def _multiply(
     zero = gl.zeros((HALF_M, TILE_N), gl.float32, LAYOUT)
     rows, columns = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE_N, gl.SliceLayout(0, LAYOUT))
     pieces, where, count = split_columns(zero.to(staging.dtype), staging.shape[3]), (0, 0, 0), 0
+    if outputs[4] is not None:
+        factor = gl.load(outputs[4]) * gl.load(outputs[5])
 
     for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
         product = zero
@@ -131,6 +133,8 @@ def _multiply(
             bias = gl.load(outputs[2] + where[2] + columns, where[2] + columns < N)
         total = warpgroup_mma_wait(0, deps=(product,))
         release(ring, count - 1)
+        if outputs[4] is not None:
+            total *= factor
         if outputs[2] is not None:
             total += bias.to(gl.float32)[None, :]
         pieces = split_columns(total.to(staging.dtype), staging.shape[3])
@@ -151,6 +155,8 @@ def _multiply(
                 count += 1
             total = warpgroup_mma_wait(0, deps=(product,))
             release(ring, count - 1)
+            if outputs[4] is not None:
+                total *= factor
             first = outputs[3] + ((unit - whole).to(gl.int64) * TILE_M + FIRST_ROW) * TILE_N
             gl.store(first + rows[:, None] * TILE_N + columns[None, :], total)
     tma_store_wait(0)
@@ -164,6 +170,8 @@ def hopper_matmul_kernel(
     linear: Descriptor,
     bias: gl.tensor,
     partial_sums: gl.tensor,
+    a_factor: gl.tensor,
+    b_factor: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     K: gl.tensor,
@@ -180,8 +188,21 @@ def hopper_matmul_kernel(
     work = (M, N, K, whole, tail, share, units)
     gl.warp_specialize(
         [
-            (_multiply, ((top, wide, top_out), ring, (out, linear, bias, partial_sums), work, 0, PLAN)),
-            (_multiply, ((bottom, wide, bottom_out), ring, (out, linear, bias, partial_sums), work, HALF_M, PLAN)),
+            (
+                _multiply,
+                ((top, wide, top_out), ring, (out, linear, bias, partial_sums, a_factor, b_factor), work, 0, PLAN),
+            ),
+            (
+                _multiply,
+                (
+                    (bottom, wide, bottom_out),
+                    ring,
+                    (out, linear, bias, partial_sums, a_factor, b_factor),
+                    work,
+                    HALF_M,
+                    PLAN,
+                ),
+            ),
             (_load, (a, b, (top, bottom, wide), ring, work, PLAN)),
         ],
         [4, 1],

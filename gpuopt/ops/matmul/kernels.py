@@ -57,6 +57,8 @@ def tiled_matmul_kernel(
     linear: tl.tensor,
     bias: tl.tensor,
     partial_sums: tl.tensor,
+    a_factor: tl.tensor,
+    b_factor: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.int64,
@@ -101,6 +103,8 @@ def tiled_matmul_kernel(
         else:
             total = tl.dot(x, y, total, input_precision="ieee")
 
+    if a_factor is not None:
+        total *= tl.load(a_factor) * tl.load(b_factor)
     if partial_sums is None or unit < whole:
         _emit(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:

@@ -52,7 +52,7 @@ class _Matrices(NamedTuple):
 class _Problem(NamedTuple):
     a: _Matrices
     b: _Matrices
-    dtypes: Dtypes  # of a, out, linear and the bias
+    dtypes: Dtypes  # of a, out, linear, the bias and the factors
     activation: str | None
     aligned: bool  # the operands' addresses
     tf32: bool
@@ -81,7 +81,7 @@ def _hopper_launch(device: Device, problem: _Problem, config: MatmulConfig, sche
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.ops.matmul.hopper import hopper_matmul_kernel
 
-    a, b, (dtype, out_dtype, linear_dtype, _), activation, _, _ = problem
+    a, b, (dtype, out_dtype, linear_dtype, *_), activation, _, _ = problem
     assert dtype is not None and out_dtype is not None
     piece, deferred = 128 // out_dtype.itemsize, out_dtype.itemsize == 2
     descriptors = [a.describer(dtype, 64, 64, True), b.describer(dtype, 64, config.tile_n, True)]
@@ -159,6 +159,7 @@ def multiply(
     bias: Tensor | None,
     activation: str | None,
     linear: Tensor | None,
+    factors: tuple[Tensor | None, Tensor | None],
 ) -> None:
     if b.dim() == 2 and (a.is_contiguous() or a.stride(-2) != 1):
         a = as_matrix(a)  # one tall product fills its tiles better than a batch
@@ -168,10 +169,10 @@ def multiply(
         (a, a_matrices), (b, b_matrices) = _for_tma(a, a_matrices), _for_tma(b, b_matrices)
     aligned = (a.data_ptr() | b.data_ptr()) % 16 == 0
     tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    problem = _Problem(a_matrices, b_matrices, dtypes_of(a, out, linear, bias), activation, aligned, tf32)
+    problem = _Problem(a_matrices, b_matrices, dtypes_of(a, out, linear, bias, factors[0]), activation, aligned, tf32)
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    product(a, b, out, linear, bias, partial_sums)
+    product(a, b, out, linear, bias, partial_sums, *factors)
     if partial_sums is not None:
         finish(partial_sums, out, linear, bias)

@@ -1,4 +1,4 @@
-"""The cast kernels. All are bound by memory, so each reads a tile once and does everything that needs it.
+"""The kernels that cast to FP8. All are bound by memory, so each reads a tile once and does everything that needs it.
 
 Sizes are declared int64, which also keeps Triton from making a size of 1 a constant. It must not: the masked
 elements would then be known to be equal, and ptxas 12.8 packs garbage beside an FP8 conversion that is used twice.
@@ -7,7 +7,18 @@ elements would then be known to be equal, and ptxas 12.8 packs garbage beside an
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.rounding import decode, encode, magnitude, scale_bits, scale_byte, scale_inverse, scale_value
+from gpuopt.quant.cast.layout import line_bytes, store_codes, store_scales
+from gpuopt.quant.cast.rounding import (
+    block_scale,
+    decode,
+    encode,
+    magnitude,
+    scale_bits,
+    scale_byte,
+    scale_factor,
+    scale_inverse,
+    scale_value,
+)
 from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 
@@ -15,12 +26,12 @@ from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 def clear_scales_kernel(
     row_scale: tl.tensor, column_scale: tl.tensor, height: tl.int64, width: tl.int64, LINES: tl.constexpr
 ) -> None:
-    """Write zero to the folded scales of both copies, which costs the host less than two fills."""
+    """Write zero to the folded scales or the headers of both copies, which costs the host less than two fills."""
     lines = span(tl.program_id(0), LINES)
     if row_scale is not None:
-        tl.store(row_scale + lines, 0.0, lines < height)
+        tl.store(row_scale.to(tl.pointer_type(tl.float32)) + lines, 0.0, lines < height)
     if column_scale is not None:
-        tl.store(column_scale + lines, 0.0, lines < width)
+        tl.store(column_scale.to(tl.pointer_type(tl.float32)) + lines, 0.0, lines < width)
 
 
 @triton.jit
@@ -78,29 +89,25 @@ def store_copy(
     LINES: tl.constexpr = tile.shape[0]
     STEPS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = ENCODING.format.block
-    lines, steps = span(i, LINES), span(j, STEPS)
-    blocks = tl.cdiv(length, BLOCK)
-
+    ELEMENT: tl.constexpr = ENCODING.format.element
     if ENCODING.folded:
-        byte = (tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23)[:, None]
+        lines = span(i, LINES)
+        stored = (tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23)[:, None]
+        multiplier = scale_inverse(stored)
     else:
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
-        byte = scale_byte(tl.max(magnitude(tile), 2), ENCODING)
+        stored, multiplier = block_scale(tile, None, ENCODING, NATIVE)
         if not ENCODING.decoded:
-            which = span(j, STEPS // BLOCK)
-            places = offsets(lines, which, 1, count) if TRANSPOSED else offsets(lines, which, blocks, 1)
-            tl.store(scale + places, byte.to(tl.uint8), inside(lines, which, count, blocks))
-        byte = byte[:, :, None]
+            store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
+        stored, multiplier = stored[:, :, None], multiplier[:, :, None]
 
-    result = encode(tile * scale_inverse(byte), ENCODING, NATIVE)
+    result = encode(tile * multiplier, ELEMENT, NATIVE)
     if ENCODING.decoded:
-        result = (decode(result, ENCODING, NATIVE) * scale_value(byte)).to(tl.bfloat16)
-    stored = blocks * BLOCK if ENCODING.for_matmul else length
-    if TRANSPOSED and not ENCODING.for_matmul:
-        targets = offsets(lines, steps, 1, count)
-    else:
-        targets = offsets(lines, steps, stored, 1)
-    tl.store(data + targets, tl.reshape(result, (LINES, STEPS)), inside(lines, steps, count, stored))
+        values = decode(result, ELEMENT, NATIVE)
+        result = (values * scale_factor(stored, ENCODING, NATIVE)).to(tl.bfloat16)
+    store_codes(
+        tl.reshape(result, (LINES, STEPS)), data, i, j, count, line_bytes(length, ENCODING), ENCODING, TRANSPOSED
+    )
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -213,34 +220,3 @@ def fold_strips_kernel(
             x, (row_stride, column_stride), row_data, row_scale, None, i - column_strips, height, width,
             ROWS, NATIVE, ROW_TILE.height, ROW_TILE.width,
         )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["blocks"])
-def decode_kernel(
-    data: tl.tensor,
-    scale: tl.tensor,
-    values: tl.tensor,
-    count: tl.int64,
-    blocks: tl.int64,
-    ENCODING: tl.constexpr,
-    NATIVE: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Read a column copy of `count` lines of `blocks` blocks, and its scales; write its values in bfloat16.
-
-    Codes run along the lines and scales across them, so a tile is several lines by several blocks.
-    """
-    BLOCK: tl.constexpr = ENCODING.format.block
-    BLOCKS: tl.constexpr = WIDTH // BLOCK
-    i, j = tile_at(tl.program_id(0), blocks, BLOCKS)
-    lines, steps, which = span(i, HEIGHT), span(j, WIDTH), span(j, BLOCKS)
-    if ENCODING.folded:
-        factor = tl.load(scale + lines, lines < count)[:, None, None]
-    else:
-        byte = tl.load(scale + offsets(lines, which, 1, count), inside(lines, which, count, blocks))
-        factor = scale_value(byte.to(tl.int32))[:, :, None]
-    length = blocks * BLOCK
-    places, present = offsets(lines, steps, length, 1), inside(lines, steps, count, length)
-    codes = tl.reshape(tl.load(data + places, present), (HEIGHT, BLOCKS, BLOCK))
-    tl.store(values + places, tl.reshape(decode(codes, ENCODING, NATIVE) * factor, (HEIGHT, WIDTH)), present)

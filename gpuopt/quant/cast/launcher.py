@@ -8,8 +8,9 @@ import torch
 from triton import cdiv
 
 from gpuopt.ops.sums import plan_sums
-from gpuopt.quant.cast import kernels
-from gpuopt.quant.operand import Copies, Encoding, Operand, allocate
+from gpuopt.quant.cast import expand_kernels, fp4_kernels, kernels
+from gpuopt.quant.formats import FLOAT
+from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, round_up
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Launch, Tile
 from gpuopt.runtime.memory import empty
@@ -17,11 +18,12 @@ from gpuopt.runtime.memory import empty
 
 @dataclass(frozen=True)
 class CastConfig(Tile):
-    run: int = 1  # adjacent rows that a thread holds
+    run: int = 1  # adjacent rows that a thread holds; in FP4, adjacent lines that it holds blocks of
 
 
 _SCAN = Tile(64, 128, warps=2, registers=168)
-_DECODE = Tile(8, 256, warps=4)
+_FP4_SCAN = CastConfig(64, 128, warps=4, run=4)
+_FOLD_SCALES = Tile(32, 128, warps=4)
 _ROW_STRIP, _COLUMN_STRIP = Tile(8, 1024, warps=8), Tile(512, 16, warps=8)
 _CLEARED_LINES = 1024
 
@@ -32,6 +34,10 @@ def in_one_launch(height: int, width: int) -> bool:
 
 
 def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
+    if encoding.format.is_fp4:
+        return CastConfig(64, 128, warps=4, run=64 // encoding.format.block)
+    if encoding.format.scale is FLOAT:
+        return CastConfig(128, 128, warps=8)
     if encoding.folded:
         return CastConfig(64, 128, warps=4)
     # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
@@ -40,51 +46,90 @@ def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
     return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, registers=128, run=8)
 
 
+def choose_expand(source: Encoding, wanted: Encoding) -> Tile:
+    return Tile(8, 256, warps=4) if not source.format.is_fp4 else Tile(32, 256, warps=4)
+
+
 class _CastPlan(NamedTuple):
-    folding: tuple[Launch, Launch] | None  # clear the line scales, then raise them
+    scanning: tuple[Launch, Launch] | None  # clear the scales of whole lines or tensors, then raise them
     write: Launch
     finish_sums: Launch | None  # None if `write` makes the totals itself
     partial_sums: int
+    takes_seed: bool = False
+
+
+def _clear(rows: int, columns: int) -> Launch:
+    programs = cdiv(max(rows, columns), _CLEARED_LINES)
+    return Launch(kernels.clear_scales_kernel, programs, (rows, columns), {"LINES": _CLEARED_LINES})
+
+
+def _strips(scalars: tuple[int, ...], by_rows: bool, by_columns: bool, constants: dict[str, object]) -> Launch:
+    row_strips = cdiv(scalars[0], _ROW_STRIP.height) * by_rows
+    column_strips = cdiv(scalars[1], _COLUMN_STRIP.width) * by_columns
+    constants = dict(constants, ROW_TILE=_ROW_STRIP, COLUMN_TILE=_COLUMN_STRIP, num_warps=_ROW_STRIP.warps)
+    return Launch(kernels.fold_strips_kernel, row_strips + column_strips, (*scalars, column_strips), constants)
+
+
+def _family(encoding: Encoding) -> tuple[object, ...]:
+    return encoding.format.scale, encoding.format.is_fp4, encoding.folded
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_cast(
     device: Device,
-    dtypes: tuple[torch.dtype, torch.dtype | None],
+    dtypes: tuple[torch.dtype, torch.dtype | None, bool],
     shape: tuple[int, int],
     strides: tuple[int, int],
     rows: Encoding | None,
     columns: Encoding | None,
-) -> _CastPlan:
-    """`dtypes` is here to key the cache: a launch is bound to the dtypes that it first sees."""
-    height, width = shape
-    encoding, scalars = rows or columns, (*shape, *strides)
+) -> _CastPlan | None:
+    """None if no one kernel writes both copies. `dtypes`, of x and the sums, ends with whether there is a seed."""
+    if rows is not None and columns is not None and _family(rows) != _family(columns):
+        return None
+    encoding, scalars, has_sums = rows or columns, (*shape, *strides), dtypes[1] is not None
     assert encoding is not None
-    if encoding.folded and in_one_launch(height, width):
-        row_strips = 0 if rows is None else cdiv(height, _ROW_STRIP.height)
-        column_strips = 0 if columns is None and dtypes[1] is None else cdiv(width, _COLUMN_STRIP.width)
-        tiles = dict(ROW_TILE=_ROW_STRIP, COLUMN_TILE=_COLUMN_STRIP, num_warps=_ROW_STRIP.warps)
-        constants: dict[str, object] = dict(ROWS=rows, COLUMNS=columns, NATIVE=device.has_fp8, **tiles)
-        write = Launch(kernels.fold_strips_kernel, row_strips + column_strips, (*scalars, column_strips), constants)
+    copies: dict[str, object] = dict(ROWS=rows, COLUMNS=columns)
+    if encoding.folded and in_one_launch(*shape):
+        write = _strips(scalars, rows is not None, columns is not None or has_sums, dict(copies, NATIVE=device.has_fp8))
         return _CastPlan(None, write, None, 0)
 
-    folding = None
+    def layout(tile: CastConfig) -> dict[str, object]:
+        if not encoding.format.is_fp4:
+            return dict(RUN=tile.run)
+        return dict(
+            BLOCK=encoding.format.block, ADJACENT=tuple(tile.run if stride == 1 else None for stride in strides)
+        )
+
+    scanning = None
     if encoding.folded:
-        clear = Launch(kernels.clear_scales_kernel, cdiv(max(shape), _CLEARED_LINES), shape, {"LINES": _CLEARED_LINES})
-        constants = _SCAN.constants(ROWS=rows, COLUMNS=columns)
-        folding = clear, Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, constants)
+        scan = Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, _SCAN.constants(**copies))
+        scanning = _clear(*shape), scan
+    elif encoding.header:
+        constants = _FP4_SCAN.constants(**copies, **layout(_FP4_SCAN))
+        scan = Launch(fp4_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
+        scanning = _clear(encoding.header // 4, encoding.header // 4), scan
 
     tile = choose_cast(encoding, row_major=strides[1] == 1)
-    constants = tile.constants(ROWS=rows, COLUMNS=columns, NATIVE=device.has_fp8, RUN=tile.run)
-    write = Launch(kernels.cast_kernel, tile.programs(*shape), scalars, constants)
-    down = cdiv(height, tile.height)
-    return _CastPlan(folding, write, None if dtypes[1] is None else plan_sums(down, width), down)
+    kernel = kernels.cast_kernel
+    if encoding.format.is_fp4:
+        kernel, scalars = fp4_kernels.cast_fp4_kernel, (*scalars, round_up(shape[1], encoding.padding) // 2)
+    constants = tile.constants(**copies, **layout(tile), NATIVE=device.has_fp8)
+    write, down = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
+    return _CastPlan(scanning, write, plan_sums(down, shape[1]) if has_sums else None, down, encoding.format.is_fp4)
 
 
 def cast(
-    device: Device, x: torch.Tensor, rows: Encoding | None, columns: Encoding | None, sum_dtype: torch.dtype | None
+    device: Device,
+    x: torch.Tensor,
+    rows: Encoding | None,
+    columns: Encoding | None,
+    sum_dtype: torch.dtype | None,
+    seed: torch.Tensor | None,
 ) -> Copies:
-    folding, write, finish, down = _plan_cast(device, (x.dtype, sum_dtype), x.shape, x.stride(), rows, columns)
+    plan = _plan_cast(device, (x.dtype, sum_dtype, seed is not None), x.shape, x.stride(), rows, columns)
+    if plan is None:
+        return cast(device, x, rows, None, None, seed)[0], *cast(device, x, None, columns, sum_dtype, seed)[1:]
+    scanning, write, finish, down, takes_seed = plan
     row_copy = column_copy = row_data = row_scale = column_data = column_scale = partial_sums = sums = None
     if rows is not None:
         row_data, row_scale, _ = row_copy = allocate(x, rows, columns=False)
@@ -94,24 +139,33 @@ def cast(
         sums = empty(x, x.shape[1:], sum_dtype)
         partial_sums = sums if finish is None else empty(x, (down, x.shape[1]), torch.float32)
 
-    if folding is not None:
-        clear, scan = folding
+    if scanning is not None:
+        clear, scan = scanning
         clear(row_scale, column_scale)
         scan(x, row_scale, column_scale)
-    write(x, row_data, row_scale, column_data, column_scale, partial_sums)
+    write(x, row_data, row_scale, column_data, column_scale, partial_sums, *((seed,) if takes_seed else ()))
     if finish is not None:
         finish(partial_sums, sums)
     return row_copy, column_copy, sums
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_decode(device: Device, shape: tuple[int, int], encoding: Encoding) -> Launch:
-    scalars = (shape[0], shape[1] // encoding.format.block)
-    constants = _DECODE.constants(ENCODING=encoding, NATIVE=device.has_fp8)
-    return Launch(kernels.decode_kernel, _DECODE.programs(*shape), scalars, constants)
+def _plan_expand(
+    device: Device, shape: tuple[int, int], source: Encoding, wanted: Encoding
+) -> tuple[Launch | None, Launch]:
+    scalars, tile = (shape[0], shape[1] // source.format.block), choose_expand(source, wanted)
+    fold = None
+    if wanted.folded and not source.folded:
+        programs = _FOLD_SCALES.programs(shape[0], 1)
+        fold = Launch(expand_kernels.fold_scales_kernel, programs, scalars, _FOLD_SCALES.constants())
+    constants = tile.constants(SOURCE=source, TARGET=wanted, NATIVE=device.has_fp8)
+    return fold, Launch(expand_kernels.expand_kernel, tile.programs(*shape), scalars, constants)
 
 
-def decode(device: Device, columns: Operand) -> torch.Tensor:
-    values = empty(columns.data, columns.data.shape, torch.bfloat16)
-    _plan_decode(device, values.shape, columns.encoding)(columns.data, columns.scale, values)
-    return values
+def expand(device: Device, copy: Operand, wanted: Encoding) -> Operand:
+    result = allocate_expanded(copy, wanted)
+    fold, write = _plan_expand(device, result.data.shape, copy.encoding, wanted)
+    if fold is not None:
+        fold(copy.scale, result.scale)
+    write(copy.data, copy.scale, result.data, result.scale if wanted.folded else None)
+    return result

@@ -4,39 +4,9 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 
-from gpuopt.quant.formats import Element
-from gpuopt.quant.operand import Copies, Encoding, Operand, allocate
-
-_NAN_SCALE = 255
-_NAN_CODE = 0x7F
-
-
-def scale_byte(largest: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """The E8M0 scale, as int32, for blocks whose largest magnitudes are given in float32."""
-    element = encoding.format.element
-    if encoding.round_up:
-        bits = (largest * (1.0 / element.largest)).view(torch.int32)
-        # The smallest scale, 2^-127, is a float32 subnormal.
-        byte = torch.where(bits > 0x00400000, ((bits - 1) >> 23) + 1, 0)
-    else:
-        byte = ((largest.view(torch.int32) >> 23) - element.max_exponent).clamp(min=0)
-    return torch.where(largest.isfinite(), byte, _NAN_SCALE)
-
-
-def scale_value(byte: torch.Tensor) -> torch.Tensor:
-    """2^(byte - 127) in float32, or NaN."""
-    byte = byte.to(torch.int32)
-    return torch.where((byte == 0) | (byte == _NAN_SCALE), (byte << 23) | 0x00400000, byte << 23).view(torch.float32)
-
-
-def encode(x: torch.Tensor, element: Element) -> torch.Tensor:
-    """Clamp, round to nearest with ties to even, and return the codes as uint8."""
-    codes = x.clamp(-element.largest, element.largest).to(element.dtype).view(torch.uint8)
-    return codes.masked_fill(x.isnan(), _NAN_CODE)
-
-
-def element_values(codes: torch.Tensor, element: Element) -> torch.Tensor:
-    return codes.view(element.dtype).float()
+from gpuopt.quant.cast import rules
+from gpuopt.quant.formats import FOLD_HEADROOM, NV_RANGE, Format
+from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, extent, scale_grid
 
 
 def _as_blocks(lines: torch.Tensor, block: int) -> torch.Tensor:
@@ -44,48 +14,106 @@ def _as_blocks(lines: torch.Tensor, block: int) -> torch.Tensor:
     return padded.unflatten(-1, (padded.shape[-1] // block, block))
 
 
-def dequantize(codes: torch.Tensor, scale: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """The float32 values of lines that run along the last dimension."""
-    values = element_values(codes, encoding.format.element)
+def _line_maxima(values: torch.Tensor) -> torch.Tensor:
+    return F.pad(values, (0, 1)).amax(-1, keepdim=True)  # the extra zero serves lines of no length
+
+
+def dequantize(codes: torch.Tensor, factors: torch.Tensor, format: Format) -> torch.Tensor:
+    """The float32 values of lines that run along the last dimension, given a float32 factor for each block."""
+    values = rules.element_values(codes, format.element)
+    return (_as_blocks(values, format.block) * factors[..., None]).flatten(-2)[..., : values.shape[-1]]
+
+
+def _stored_scales(copy: Operand) -> torch.Tensor:
+    """The [lines, blocks] scales of a copy that a matmul can read."""
+    assert copy.scale is not None
+    lines, length = extent(copy)
+    across, along = scale_grid(lines, length, copy.encoding)
+    return copy.scale[copy.encoding.header :].view(along, across).t()[:lines]
+
+
+def values_of(copy: Operand) -> torch.Tensor:
+    """The float32 values of a copy of codes that a matmul can read, short of any tensor scale."""
+    assert copy.scale is not None
+    format = copy.encoding.format
+    factors = copy.scale[:, None] if copy.encoding.folded else rules.scale_factor(_stored_scales(copy), format)
+    return dequantize(copy.data, factors, format)
+
+
+def expand(copy: Operand, wanted: Encoding) -> Operand:
+    result = allocate_expanded(copy, wanted)
+    if wanted.folded and not copy.encoding.folded:
+        assert result.scale is not None
+        byte = _stored_scales(copy).int()
+        line = _line_maxima(byte)
+        spoiled, line = line == rules.NAN_BYTE, (line - FOLD_HEADROOM).clamp(min=0)
+        result.scale.copy_(rules.scale_value(line.masked_fill(spoiled, rules.NAN_BYTE))[:, 0])
+        factors = rules.scale_value((byte - line + 127).clamp(min=0).masked_fill(spoiled, rules.NAN_BYTE))
+        codes = rules.encode(dequantize(copy.data, factors, copy.encoding.format), wanted.format.element)
+        copy = Operand(codes, result.scale, wanted)
+    result.data.copy_(values_of(copy) if wanted.decoded else copy.data)
+    return result
+
+
+def _largest(blocks: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The largest magnitude under each block's scale."""
+    largest, shared = blocks.abs().amax(-1), encoding.format.lines
     if encoding.folded:
-        return values * scale[..., None]
-    scaled = _as_blocks(values, encoding.format.block) * scale_value(scale)[..., None]
-    return scaled.flatten(-2)[..., : codes.shape[-1]]
+        return _line_maxima(largest)
+    if shared == 1:
+        return largest
+    return _as_blocks(largest.t(), shared).amax(-1).t().repeat_interleave(shared, 0)[: len(largest)]
 
 
-def decode(columns: Operand) -> torch.Tensor:
-    """A column copy's values in bfloat16."""
-    assert columns.scale is not None
-    (lines, length), encoding = columns.data.shape, columns.encoding
-    scale = columns.scale if encoding.folded else columns.scale.view(length // encoding.format.block, lines).t()
-    return dequantize(columns.data, scale, encoding).bfloat16().contiguous()
+def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor | None) -> Operand:
+    format, copy = encoding.format, allocate(x, encoding, columns=columns)
+    lines = (x.t() if columns else x).float()
+    count, length = lines.shape
+    across, along = scale_grid(count, length, encoding)
+    # Padding is quantized like the rest, as zeros.
+    blocks = _as_blocks(
+        F.pad(lines, (0, along * format.block - length, 0, -count % encoding.scale_padding)), format.block
+    )
+    if encoding.hadamard:
+        blocks = rules.rotate(blocks, x.dtype)
+    tensor_largest = _line_maxima(blocks.abs().nan_to_num(0.0, 0.0).flatten()) if format.has_tensor_scale else None
+    scale, multiplier = rules.block_scale(_largest(blocks, encoding), tensor_largest, encoding)
 
-
-def _copy(x: torch.Tensor, encoding: Encoding, columns: bool) -> Operand:
-    lines = x.t() if columns else x
-    blocks = _as_blocks(lines.float(), encoding.format.block)
-    largest = blocks.abs().amax(-1)
-    if encoding.folded:
-        largest = F.pad(largest, (0, 1)).amax(-1, keepdim=True)  # the extra zero serves lines of no length
-    byte = scale_byte(largest, encoding)
-    codes = encode(blocks / scale_value(byte)[..., None], encoding.format.element)
+    if format.is_fp4:
+        noise = None
+        if encoding.stochastic:
+            assert seed is not None
+            noise = rules.draw_noise(seed, count, along * format.block, columns).view(blocks.shape)
+        codes = rules.encode_fp4(blocks, multiplier[..., None], noise)
+    else:
+        codes = rules.encode(blocks * multiplier[..., None], format.element)
     data = rearrange(codes, "line block element -> line (block element)")
-    scale = scale_value(byte[:, 0]) if encoding.folded else byte
     if encoding.decoded:
-        data = dequantize(data, scale, encoding)
-    if not encoding.for_matmul:
-        data = data[:, : x.shape[0]].t() if columns else data[:, : x.shape[1]]
+        data = dequantize(data, rules.scale_factor(scale, format), format)
+    target = copy.data.t() if columns and not encoding.for_matmul else copy.data
+    target.copy_(data[:count, : target.shape[1]])
 
-    copy = allocate(x, encoding, columns=columns)
-    copy.data.copy_(data)
-    if copy.scale is not None:
-        copy.scale.copy_((scale.t() if columns else scale).flatten())
+    if copy.scale is not None and encoding.folded:
+        copy.scale.copy_(rules.scale_value(scale[:, 0]))
+    elif copy.scale is not None:
+        grid = copy.scale[encoding.header :]
+        grid = grid.view(along, across).t() if columns or encoding.for_matmul else grid.view(across, along)
+        grid.copy_(scale[:: encoding.scale_step])
+        if tensor_largest is not None:
+            header = torch.cat((rules.divide(tensor_largest, NV_RANGE), tensor_largest))
+            copy.scale[: encoding.header] = F.pad(header, (0, 2)).view(torch.uint8)
     return copy
 
 
-def cast(x: torch.Tensor, rows: Encoding | None, columns: Encoding | None, sum_dtype: torch.dtype | None) -> Copies:
+def cast(
+    x: torch.Tensor,
+    rows: Encoding | None,
+    columns: Encoding | None,
+    sum_dtype: torch.dtype | None,
+    seed: torch.Tensor | None = None,
+) -> Copies:
     return (
-        None if rows is None else _copy(x, rows, columns=False),
-        None if columns is None else _copy(x, columns, columns=True),
+        None if rows is None else _copy(x, rows, False, seed),
+        None if columns is None else _copy(x, columns, True, seed),
         None if sum_dtype is None else x.sum(0, dtype=torch.float32).to(sum_dtype),
     )

@@ -1,10 +1,15 @@
-"""The rounding rules as device functions. `reference.py` has the same rules in PyTorch.
+"""The rounding rules as device functions. `rules.py` has the same rules in PyTorch.
 
 Everything works on bit patterns: Triton's float maximum drops NaN, and its exp2 and division are approximate.
 """
 
 import triton
 import triton.language as tl
+
+from gpuopt.quant import formats
+
+NV_RANGE = tl.constexpr(formats.NV_RANGE)
+_FLOAT32_MAX = tl.constexpr(formats.FLOAT32_MAX)
 
 
 @triton.jit
@@ -16,7 +21,7 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_byte(largest: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """The E8M0 scale for a block whose largest magnitude is given: 255, which is NaN, unless that is finite."""
-    if ENCODING.round_up:
+    if ENCODING.scale_rounding == "up":
         ratio = largest.to(tl.float32, bitcast=True) * (1.0 / ENCODING.format.element.largest)
         bits = ratio.to(tl.uint32, bitcast=True)
         rounded = (tl.minimum(bits + 0x007FFFFF, 0x7FFFFFFF) >> 23).to(tl.int32)
@@ -47,14 +52,19 @@ def scale_inverse(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
+def e4m3() -> formats.Element:
+    """A function, because the interpreter cannot read the attributes of a global constant."""
+    return formats.E4M3
+
+
+@triton.constexpr_function
 def native_type(element: tl.constexpr) -> tl.dtype:
     return {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}[element.name]
 
 
 @triton.jit
-def encode(x: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """Clamp, round to nearest with ties to even, and return the codes. NaN becomes 0x7F."""
-    ELEMENT: tl.constexpr = ENCODING.format.element
+def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Clamp, round to nearest with ties to even, and return the FP8 codes. NaN becomes 0x7F."""
     if NATIVE:
         codes = x.to(native_type(ELEMENT)).to(tl.uint8, bitcast=True)
     else:
@@ -71,13 +81,68 @@ def encode(x: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def decode(codes: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """The codes' values in float32. A NaN code may come out finite: it only occurs under a NaN scale."""
-    ELEMENT: tl.constexpr = ENCODING.format.element
-    if NATIVE:
+def decode(codes: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """The values of the codes in the low bits, in float32. A NaN code may come out finite: its scale is NaN too."""
+    BITS: tl.constexpr = 8 // ELEMENT.per_byte
+    if NATIVE and BITS == 8:
         values = codes.to(native_type(ELEMENT), bitcast=True).to(tl.float32)
     else:
         wide = codes.to(tl.int32)
-        bits = ((wide & 0x80) << 24) | ((wide & 0x7F) << (23 - ELEMENT.mantissa_bits))
+        SIGN: tl.constexpr = 1 << (BITS - 1)
+        bits = ((wide & SIGN) << (32 - BITS)) | ((wide & (SIGN - 1)) << (23 - ELEMENT.mantissa_bits))
         values = bits.to(tl.float32, bitcast=True) * 2.0 ** (126 + ELEMENT.min_exponent)
     return values
+
+
+@triton.jit
+def _or_nan(values: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return tl.where(valid, values.to(tl.int32, bitcast=True), 0x7FFFFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _capped_ratio(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
+    """The quotient, or the largest float32. Zeros are common, and would take the division's slow path."""
+    ratio = tl.div_rn(NUMERATOR, tl.where(denominator == 0, 1.0, denominator))
+    return tl.where(denominator == 0, _FLOAT32_MAX, tl.minimum(ratio, _FLOAT32_MAX))
+
+
+@triton.jit
+def block_scale(blocks: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+    """Each scale of [lines, blocks, elements] as it is stored, and what the block is multiplied by.
+
+    Both are NaN unless the block is finite. `header` is read only for a format with a tensor scale.
+    """
+    largest = tl.max(magnitude(blocks), 2)
+    SHARED: tl.constexpr = ENCODING.format.lines
+    if SHARED > 1:
+        squares = tl.reshape(largest, (blocks.shape[0] // SHARED, SHARED, blocks.shape[1]))
+        largest = tl.reshape(tl.broadcast_to(tl.max(squares, 1, keep_dims=True), squares.shape), largest.shape)
+    size, finite = largest.to(tl.float32, bitcast=True), largest < 0x7F800000
+
+    if ENCODING.format.scale.name == "e8m0":
+        stored = scale_byte(largest, ENCODING)
+        multiplier = scale_inverse(stored)
+    elif ENCODING.format.scale.name == "e4m3":
+        gain = _capped_ratio(NV_RANGE, tl.load(header.to(tl.pointer_type(tl.float32)) + 1))
+        stored = encode(_or_nan(size * (gain * (1.0 / ENCODING.format.element.largest)), finite), e4m3(), NATIVE)
+        multiplier = _or_nan(_capped_ratio(1.0, decode(stored, e4m3(), NATIVE) * tl.div_rn(1.0, gain)), finite)
+    else:
+        LARGEST: tl.constexpr = ENCODING.format.element.largest
+        multiplier = tl.minimum(tl.div_rn(LARGEST, tl.where(largest == 0, LARGEST, size)), _FLOAT32_MAX)
+        if ENCODING.scale_rounding == "up":
+            byte = tl.where(finite, 254 - (multiplier.to(tl.int32, bitcast=True) >> 23), 255)
+            stored, multiplier = scale_value(byte), scale_inverse(byte)
+        else:
+            multiplier = _or_nan(multiplier, finite)
+            stored = tl.div_rn(1.0, multiplier)
+    return stored, multiplier
+
+
+@triton.jit
+def scale_factor(stored: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """The float32 values of stored block scales."""
+    if ENCODING.format.scale.name == "e8m0":
+        stored = scale_value(stored.to(tl.int32))
+    elif ENCODING.format.scale.name == "e4m3":
+        stored = _or_nan(decode(stored, e4m3(), NATIVE), stored != 0x7F)
+    return stored

@@ -5,35 +5,18 @@ dX = dY W     dY rows,    W columns
 dW = dY^T X   dY columns, X columns
 """
 
-import functools
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from gpuopt.quant.cast import cast, decode
-from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.cast import cast, expand
+from gpuopt.quant.linear.encodings import Stages, choose_encodings
 from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Encoding, Operand
-from gpuopt.quant.path import choose_path
+from gpuopt.quant.operand import Operand
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix
-
-
-@dataclass(frozen=True)
-class Encodings:
-    """The copies as the matmuls read them, None in a high-precision product, and the two that are saved."""
-
-    x_rows: Encoding | None
-    w_rows: Encoding | None
-    dy_rows: Encoding | None
-    w_columns: Encoding | None
-    dy_columns: Encoding | None
-    x_columns: Encoding | None
-    x_saved: Encoding | None
-    w_saved: Encoding | None
 
 
 class Saved(NamedTuple):
@@ -41,18 +24,6 @@ class Saved(NamedTuple):
 
     data: torch.Tensor | None
     scale: torch.Tensor | None
-
-
-@functools.cache
-def choose_encodings(device: Device, recipe: Recipe) -> Encodings:
-    path = choose_path(device, recipe)
-    x_rows, w_rows, dy_rows, w_columns, dy_columns, x_columns = (
-        None if name is None else Encoding(FORMATS[name], folded=path.folded, decoded=path.decoded)
-        for formats in (recipe.forward, recipe.input_grad, recipe.weight_grad)
-        for name in formats or (None, None)
-    )
-    x_saved, w_saved = (None if copy is None else replace(copy, decoded=False) for copy in (x_columns, w_columns))
-    return Encodings(x_rows, w_rows, dy_rows, w_columns, dy_columns, x_columns, x_saved, w_saved)
 
 
 def forward(
@@ -68,10 +39,12 @@ def forward(
     device = describe(x.device)
     encodings = choose_encodings(device, recipe)
     matrix, shape = as_matrix(x), (*x.shape[:-1], weight.shape[0])
-    w_rows, w_columns, _ = cast(device, weight, encodings.w_rows, encodings.w_saved if copy_weight else None)
-    x_rows, x_columns, _ = cast(device, matrix, encodings.x_rows, encodings.x_saved if copy_x else None)
+    x_saved, w_saved = encodings.x_columns.stored, encodings.w_columns.stored
+    w_rows, w_columns, _ = cast(device, weight, encodings.w_rows.cast, w_saved if copy_weight else None)
+    x_rows, x_columns, _ = cast(device, matrix, encodings.x_rows.cast, x_saved if copy_x else None)
     if x_rows is None or w_rows is None:
         return _high_precision(matrix, weight, shape, dtype, dtype, bias), x_columns, w_columns
+    x_rows, w_rows = _readable(device, x_rows, encodings.x_rows), _readable(device, w_rows, encodings.w_rows)
     return matmul(device, x_rows, w_rows, shape, dtype, bias), x_columns, w_columns
 
 
@@ -88,16 +61,18 @@ def _high_precision(
     return a.new_empty(shape, dtype=dtype).copy_(product.reshape(shape))
 
 
-def _columns(device: Device, saved: Saved, stored: Encoding, wanted: Encoding) -> Operand:
+def _readable(device: Device, copy: Operand | None, stages: Stages) -> Operand:
+    assert copy is not None and stages.read is not None
+    return expand(device, copy, stages.read)
+
+
+def _columns(device: Device, saved: Saved, stages: Stages) -> Operand:
     """The column copy that a matmul reads, from what forward saved."""
-    assert saved.data is not None
+    assert saved.data is not None and stages.stored is not None
     if saved.scale is None:
-        _, copy, _ = cast(device, saved.data, None, wanted)
-        assert copy is not None
-        return copy
+        return _readable(device, cast(device, saved.data, None, stages.cast)[1], stages)
     # A saved-tensor hook may hand these back with other strides.
-    copy = Operand(saved.data.contiguous(), saved.scale.contiguous(), stored)
-    return Operand(decode(device, copy), None, wanted) if wanted.decoded else copy
+    return _readable(device, Operand(saved.data.contiguous(), saved.scale.contiguous(), stages.stored), stages)
 
 
 def backward(
@@ -107,35 +82,36 @@ def backward(
     recipe: Recipe,
     in_features: int,
     dtypes: tuple[torch.dtype | None, ...],
+    seed: torch.Tensor | None,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """The gradients of X, W and the bias in their `dtypes`. One whose dtype is None is not computed."""
     x_dtype, w_dtype, bias_dtype = dtypes
     device = describe(dy.device)
     encodings = choose_encodings(device, recipe)
     matrix = as_matrix(dy)
-    rows, columns = None if x_dtype is None else encodings.dy_rows, None if w_dtype is None else encodings.dy_columns
-    dy_rows, dy_columns, bias_grad = cast(device, matrix, rows, columns, bias_dtype)
+    rows = None if x_dtype is None else encodings.dy_rows.cast
+    columns = None if w_dtype is None else encodings.dy_columns.cast
+    dy_rows, dy_columns, bias_grad = cast(device, matrix, rows, columns, bias_dtype, seed)
 
     def product(
         left: Operand | None,
         unquantized: torch.Tensor,
         saved: Saved,
-        stored: Encoding | None,
-        wanted: Encoding | None,
+        stages: tuple[Stages, Stages],
         shape: tuple[int, ...],
         dtype: torch.dtype,
     ) -> torch.Tensor:
-        if left is None or stored is None or wanted is None:
+        if left is None:
             assert saved.data is not None
             return _high_precision(unquantized, as_matrix(saved.data).T, shape, dy.dtype, dtype)
-        return matmul(device, left, _columns(device, saved, stored, wanted), shape, dtype)
+        return matmul(device, _readable(device, left, stages[0]), _columns(device, saved, stages[1]), shape, dtype)
 
     x_grad = w_grad = None
     if x_dtype is not None:
         shape = (*dy.shape[:-1], in_features)
-        x_grad = product(dy_rows, matrix, weight, encodings.w_saved, encodings.w_columns, shape, x_dtype)
+        x_grad = product(dy_rows, matrix, weight, (encodings.dy_rows, encodings.w_columns), shape, x_dtype)
         del dy_rows  # lowers the peak
     if w_dtype is not None:
         shape = (dy.shape[-1], in_features)
-        w_grad = product(dy_columns, matrix.T, x, encodings.x_saved, encodings.x_columns, shape, w_dtype)
+        w_grad = product(dy_columns, matrix.T, x, (encodings.dy_columns, encodings.x_columns), shape, w_dtype)
     return x_grad, w_grad, bias_grad

@@ -15,13 +15,14 @@ if HAS_TRITON:
 def matmul(
     device: Device, a: Operand, b: Operand, shape: tuple[int, ...], dtype: torch.dtype, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """a b^T + bias, accumulated in float32. The operands are both decoded, or both folded.
+    """a b^T + bias, accumulated in float32. The operands are on the same path.
 
     The result is allocated in its final `shape`: autograd forbids in-place ops on a view that an op returns.
     """
     out = empty(a.data, shape, dtype)
     if a.encoding.decoded:
-        multiply(device, a.data, b.data.t(), out, bias)
+        factors = (a.scale, b.scale) if a.encoding.header else (None, None)
+        multiply(device, a.data, b.data.t(), out, bias, factors=factors)
     elif device.has_kernels:
         launcher.matmul(device, a, b, bias, out)
     else:

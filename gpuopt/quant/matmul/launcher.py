@@ -1,13 +1,15 @@
-"""Choosing an FP8 matmul kernel and its tile, and launching it."""
+"""Choosing a scaled matmul kernel and its tile, and launching it."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from triton import cdiv
 
 from gpuopt.ops.matmul.config import MatmulConfig
+from gpuopt.quant.formats import FLOAT
 from gpuopt.quant.matmul import kernels
-from gpuopt.quant.operand import Encoding, Operand
+from gpuopt.quant.operand import Encoding, Operand, scale_grid
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Launch
 from gpuopt.runtime.tma import LARGEST_SIZE, describer
@@ -17,10 +19,12 @@ _FP8 = (
     MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=0.6),
     MatmulConfig(False, 64, 64, 128, stages=4, warps=4, rate=0.4),
 )
+_BLOCK_FP8 = (replace(_FP8[0], tile_k=128, stages=4), *_FP8[1:])  # a step is a block
+_BLOCK_SCALED = MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=1.0)
 
 
-def choose_matmul(device: Device, M: int, N: int, K: int, out_dtype: torch.dtype) -> MatmulConfig:
-    """The config whose waves of tiles finish first."""
+def choose_matmul(device: Device, M: int, N: int, K: int, out_dtype: torch.dtype, folded: bool) -> MatmulConfig:
+    """The FP8 config whose waves of tiles finish first."""
     # TMA needs rows aligned to 16 bytes, no empty dimension, and coordinates that fit 32 bits.
     tma = device.gluon and N * out_dtype.itemsize % 16 == 0 and min(M, N, K) > 0 and max(M, N, K) <= LARGEST_SIZE
 
@@ -28,22 +32,28 @@ def choose_matmul(device: Device, M: int, N: int, K: int, out_dtype: torch.dtype
         waves = cdiv(cdiv(M, config.tile_m) * cdiv(N, config.tile_n), device.processors)
         return waves * config.tile_m * config.tile_n * cdiv(K, config.tile_k) * config.tile_k / config.rate
 
-    return min((config for config in _FP8 if tma or not config.gluon), key=cost)
+    return min((config for config in (_FP8 if folded else _BLOCK_FP8) if tma or not config.gluon), key=cost)
 
 
 def _hopper_launch(
-    config: MatmulConfig, programs: int, sizes: tuple[int, int, int], dtypes: tuple[torch.dtype, ...]
+    config: MatmulConfig, programs: int, sizes: tuple[int, int, int], a: Encoding, b: Encoding, out_dtype: torch.dtype
 ) -> Launch:
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.quant.matmul import hopper
 
-    (M, N, K), (a_dtype, b_dtype, out_dtype) = sizes, dtypes
-    descriptors = (
-        describer(a_dtype, (M, K), (K, 1), (64, config.tile_k), gluon=True),
-        describer(b_dtype, (N, K), (K, 1), (128, config.tile_k), gluon=True),
-        describer(out_dtype, (M, N), (N, 1), (64, 256 // out_dtype.itemsize), gluon=True),  # the shared memory left
-    )
-    return Launch(hopper.fp8_kernel, programs, sizes, config.constants(), descriptors)
+    M, N, K = sizes
+    staged_bytes = 256 if a.folded else 128  # of each row: the shared memory left
+    descriptors = [
+        describer(a.format.element.dtype, (M, K), (K, 1), (64, config.tile_k), gluon=True),
+        describer(b.format.element.dtype, (N, K), (K, 1), (128, config.tile_k), gluon=True),
+        describer(out_dtype, (M, N), (N, 1), (64, staged_bytes // out_dtype.itemsize), gluon=True),
+    ]
+    if not a.folded:
+        for lines, tile in ((M, config.tile_m), (N, config.tile_n)):
+            across, along = scale_grid(lines, K, a)
+            descriptors.append(describer(torch.float32, (along, across), (across, 1), (1, tile), gluon=True))
+    constants = dict(config.constants(), SHARED=None if a.folded else b.format.lines)
+    return Launch(hopper.fp8_kernel, programs, sizes, constants, descriptors)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -55,19 +65,17 @@ def _plan_matmul(
     out_dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
 ) -> Launch:
-    config = choose_matmul(device, *sizes, out_dtype)
+    on_fp8_cores = a.folded or a.format.scale is FLOAT
+    config = choose_matmul(device, *sizes, out_dtype, a.folded) if on_fp8_cores else _BLOCK_SCALED
     tiles = cdiv(sizes[0], config.tile_m) * cdiv(sizes[1], config.tile_n)
     if config.gluon:
-        dtypes = (a.format.element.dtype, b.format.element.dtype)
-        return _hopper_launch(config, min(tiles, device.processors), sizes, (*dtypes, out_dtype))
-    constants = dict(
-        A_ELEMENT=a.format.element,
-        B_ELEMENT=b.format.element,
-        # Triton merges `total += dot(...)` into the dot unless this is set. Hopper sets it by default.
-        IMPRECISE=None if device.capability == 90 else config.tile_k,
-        **config.constants(),
-    )
-    return Launch(kernels.plain_fp8_kernel, tiles, sizes, constants)
+        return _hopper_launch(config, min(tiles, device.processors), sizes, a, b, out_dtype)
+    constants: dict[str, object] = dict(config.constants(), A=a, B=b)
+    if not on_fp8_cores:
+        return Launch(kernels.block_scaled_kernel, tiles, sizes, constants)
+    # Triton merges `total += dot(...)` into the dot unless this is set. Hopper sets it by default.
+    imprecise = None if device.capability == 90 or not device.has_fp8 else config.tile_k
+    return Launch(kernels.plain_fp8_kernel, tiles, sizes, dict(constants, NATIVE=device.has_fp8, IMPRECISE=imprecise))
 
 
 def matmul(device: Device, a: Operand, b: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> None:

@@ -2,16 +2,20 @@
 
 import torch
 
-from gpuopt.quant.cast.reference import element_values
+from gpuopt.quant.cast.reference import values_of
+from gpuopt.quant.cast.rules import element_values
 from gpuopt.quant.operand import Operand
 
 
 def matmul(a: Operand, b: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     total = out.new_empty((a.data.shape[0], b.data.shape[0]), dtype=torch.float32)
-    left, right = (element_values(operand.data, operand.encoding.format.element) for operand in (a, b))
-    torch.mm(left, right.T, out=total)  # autocast leaves a call with `out` in float32
-    assert a.scale is not None and b.scale is not None
-    total *= a.scale[:, None] * b.scale
+    if a.encoding.folded:
+        assert a.scale is not None and b.scale is not None
+        left, right = (element_values(operand.data, operand.encoding.format.element) for operand in (a, b))
+        torch.mm(left, right.T, out=total)  # autocast leaves a call with `out` in float32
+        total *= a.scale[:, None] * b.scale
+    else:
+        torch.mm(values_of(a), values_of(b).T, out=total)
     if bias is not None:
         total += bias
     out.copy_(total.view(out.shape))

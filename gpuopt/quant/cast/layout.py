@@ -1,0 +1,64 @@
+"""Device functions for where a copy's codes and scales lie, as `operand.allocate` lays them out.
+
+Each takes tile (i, j) of `count` lines of `length` elements: the source's columns, if TRANSPOSED.
+"""
+
+import triton
+import triton.language as tl
+
+from gpuopt.runtime.tiles import inside, offsets, span
+
+
+@triton.jit
+def scale_pitch(count: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """How many scales are stored across the lines."""
+    return tl.cdiv(count, ENCODING.scale_step * ENCODING.scale_padding) * ENCODING.scale_padding
+
+
+@triton.jit
+def store_scales(
+    stored: tl.tensor,
+    scale: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    ENCODING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    lines, which, across = span(i, stored.shape[0]), span(j, stored.shape[1]), scale_pitch(count, ENCODING)
+    along = tl.cdiv(length, ENCODING.format.block)
+    if ENCODING.for_matmul:
+        along = tl.cdiv(length, ENCODING.padding) * (ENCODING.padding // ENCODING.format.block)
+    if ENCODING.scale_step > 1:  # the first line of a square stores its scale
+        lines = tl.where(lines % ENCODING.scale_step == 0, lines // ENCODING.scale_step, across)
+    places = offsets(lines, which, 1, across) if TRANSPOSED or ENCODING.for_matmul else offsets(lines, which, along, 1)
+    tl.store(scale + ENCODING.header + places, stored.to(scale.dtype.element_ty), inside(lines, which, across, along))
+
+
+@triton.jit
+def line_bytes(length: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """How many bytes of codes, or decoded values, are stored for each line."""
+    if ENCODING.padding > 1:
+        length = tl.cdiv(length, ENCODING.padding) * (ENCODING.padding // ENCODING.format.element.per_byte)
+    return length
+
+
+@triton.jit
+def store_codes(
+    codes: tl.tensor,
+    data: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    count: tl.tensor,
+    stored: tl.tensor,
+    ENCODING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    """`stored` is what `line_bytes` gives."""
+    lines, steps = span(i, codes.shape[0]), span(j, codes.shape[1])
+    if TRANSPOSED and not ENCODING.for_matmul:
+        targets = offsets(lines, steps, 1, count)
+    else:
+        targets = offsets(lines, steps, stored, 1)
+    tl.store(data + targets, codes, inside(lines, steps, count, stored))
