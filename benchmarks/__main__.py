@@ -20,8 +20,10 @@ BENCHMARKS = {
     for run in (
         linear.host,
         linear.linear,
+        linear.recipes,
         kernels.casts,
         kernels.matmuls,
+        kernels.block_matmuls,
         kernels.accumulation,
         linear.memory,
         linear.break_even,

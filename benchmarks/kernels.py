@@ -1,14 +1,14 @@
 """The casts and the matmuls on their own, in kernel time."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-import gpuopt
 from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, random_matrix
-from gpuopt.quant.cast import cast, reference
+from gpuopt.quant.cast import cast, draw_seed, reference
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.matmul import matmul
 from gpuopt.quant.operand import Encoding, Operand
@@ -19,23 +19,37 @@ FOLDED, DECODED = Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
 MATMUL_SHAPES = [(16384, 4096, 4096), (4096, 4096, 16384), (16384, 14336, 4096)]
 
 
+def _casts() -> dict[str, tuple[float, Encoding, Encoding]]:
+    """Each cast's bytes for an element, and its two encodings. Those of X and dY are the recipe's own."""
+    found: dict[str, tuple[float, Encoding, Encoding]] = {"mxfp8, folded": (6, FOLDED, FOLDED)}
+    for name, format in FORMATS.items():
+        size, encoding = 4.0, Encoding(format, format.scale.roundings[0], for_matmul=False)
+        if not format.is_mxfp8:
+            scale_bytes = format.scale.dtype.itemsize / format.block / encoding.scale_step
+            size = 2 + 2 * format.has_tensor_scale + 2 * (1 / format.element.per_byte + scale_bytes)
+        found[name] = (size, encoding, encoding)
+    for name in ("mxfp4", "nvfp4"):
+        size, plain = found[name][0], replace(found[name][1], for_matmul=True)
+        noisy = replace(plain, stochastic=True)
+        found[f"{name}, X"] = (size, plain, replace(plain, hadamard=True))
+        found[f"{name}, dY"] = (size, noisy, replace(noisy, hadamard=True))
+    return found
+
+
 def casts() -> Iterator[Row]:
     """Both copies of a bf16 matrix, against a device copy of it."""
+    cases = _casts()
     for shape in [(16384, 4096), (16384, 14336), (14336, 4096)]:
         x = random_matrix(*shape)
-        device = describe(x.device)
-        for encoding in (FOLDED, Encoding(MXFP8, for_matmul=False)):
-            pairs = zip(cast(device, x, encoding, encoding), reference.cast(x, encoding, encoding, None), strict=True)
-            for found, expected in pairs:
-                if isinstance(found, Operand) and isinstance(expected, Operand):
-                    torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
-        works: dict[str, tuple[int, Work]] = {
-            "device copy": (4, partial(torch.empty_like(x).copy_, x)),
-            "MX, quantize_both": (4, partial(gpuopt.quantize_both, x, "mxfp8")),
-            "folded": (6, partial(cast, device, x, FOLDED, FOLDED)),
-        }
-        seconds = kernel_seconds({name: work for name, (_, work) in works.items()}, milliseconds=15)
-        rates = {name: size * x.numel() / seconds[name] for name, (size, _) in works.items()}
+        device, seed = describe(x.device), draw_seed(x.device)
+        works: dict[str, Work] = {"device copy": partial(torch.empty_like(x).copy_, x)}
+        for name, (_, rows, columns) in cases.items():
+            works[name] = partial(cast, device, x, rows, columns, None, seed)
+            for found, expected in zip(works[name]()[:2], reference.cast(x, rows, columns, None, seed), strict=False):
+                assert isinstance(expected, Operand)
+                torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
+        seconds = kernel_seconds(works, milliseconds=15)
+        rates = {name: cases.get(name, (4,))[0] * x.numel() / time for name, time in seconds.items()}
         for name, rate in rates.items():
             share = round(100 * rate / rates["device copy"], 1)
             yield {"shape": label(shape), "cast": name, "GB/s": round(rate / 1e9), "% of copy": share}
@@ -75,6 +89,20 @@ def matmuls() -> Iterator[Row]:
         for name, seconds in kernel_seconds(works).items():
             rate = round(2 * M * N * K / seconds / 1e12)
             yield {"shape": label((M, N, K)), "kernel": name, "TFLOP/s": rate, "error": float(f"{errors[name]:.1e}")}
+
+
+def block_matmuls() -> Iterator[Row]:
+    """Block FP8, M x N x K with a bf16 result: 1x128 by each format of the second operand."""
+    for (M, N, K), format in itertools.product(MATMUL_SHAPES, ("fp8-128x128", "fp8-1x128")):
+        x, y = random_matrix(M, K), random_matrix(N, K)
+        device, a, b = describe(x.device), _rows(x, Encoding(FORMATS["fp8-1x128"])), _rows(y, Encoding(FORMATS[format]))
+        true = reference.values_of(a)[:256].double() @ reference.values_of(b).double().T
+        cards = {"gpuopt": device, "plain Triton": replace(device, gluon=False)}
+        works = {name: partial(matmul, card, a, b, (M, N), torch.bfloat16) for name, card in cards.items()}
+        for name, work in works.items():
+            checked_error(name, work()[:256], true, 4e-3)
+        rates = {name: round(2 * M * N * K / seconds / 1e12) for name, seconds in kernel_seconds(works).items()}
+        yield {"shape": label((M, N, K)), "format": format, **rates}
 
 
 def accumulation() -> Iterator[Row]:

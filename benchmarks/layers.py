@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gpuopt
+from gpuopt.quant.recipe import RECIPES
 
 HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 
@@ -17,6 +18,12 @@ def _torchao_float8(linear: nn.Linear, recipe: str) -> nn.Module:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     return convert_to_float8_training(nn.Sequential(linear), config=Float8LinearConfig.from_recipe_name(recipe))
+
+
+def _torchao_blockwise(linear: nn.Linear) -> nn.Module:
+    from torchao.prototype.blockwise_fp8_training.linear import Float8BlockwiseLinear
+
+    return Float8BlockwiseLinear.from_float(linear)
 
 
 class _TorchaoEmulatedMX(nn.Module):
@@ -38,11 +45,11 @@ class _TorchaoEmulatedMX(nn.Module):
 
 _MAKERS: dict[str, Callable[[nn.Linear], nn.Module]] = {
     "bf16": lambda linear: linear,
-    "mxfp8": gpuopt.MXLinear.from_linear,
-    "mxfp8-exact": partial(gpuopt.MXLinear.from_linear, recipe="mxfp8-exact"),
+    **{name: partial(gpuopt.MXLinear.from_linear, recipe=name) for name in RECIPES},
     "mxfp8, W requantized": partial(gpuopt.MXLinear.from_linear, recipe=gpuopt.Recipe(requantize_weight=True)),
     "torchao tensorwise": partial(_torchao_float8, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao_float8, recipe="rowwise"),
+    "torchao blockwise": _torchao_blockwise,
     "torchao MXFP8 emulated": _TorchaoEmulatedMX,
 }
 

@@ -10,7 +10,8 @@ from benchmarks.measure import Row, Work, captured, checked_error, label, random
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
 OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
-HOST = ["mxfp8", "mxfp8-exact", "bf16, compiled", "mxfp8, compiled"]
+FORMATS = ["fp8-block", "mxfp4", "mxfp4-exact", "nvfp4"]
+HOST = ["mxfp8", "mxfp8-exact", *FORMATS, "bf16, compiled", "mxfp8, compiled"]
 PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
 
 
@@ -39,16 +40,28 @@ def checked_steps(
     steps = {name: _step(make_layer(name, linear), x, dy) for name in ("bf16", *names)}
     expected = steps["bf16"]()
     errors = {
-        name: max(checked_error(name, *pair, limit=0.1) for pair in zip(step(), expected, strict=True))
+        name: max(
+            checked_error(name, *pair, limit=0.3 if "fp4" in name else 0.1)
+            for pair in zip(step(), expected, strict=True)
+        )
         for name, step in steps.items()
     }
     return steps, errors
 
 
 def linear() -> Iterator[Row]:
-    """Forward + backward without a bias. The error is the worst of Y, dX and dW against bf16's."""
+    """MXFP8, forward + backward without a bias. The error is the worst of Y, dX and dW against bf16's."""
+    return _compare(OURS + PEERS)
+
+
+def recipes() -> Iterator[Row]:
+    """The other recipes, in the same way."""
+    return _compare(FORMATS + ["torchao blockwise", "torchao blockwise, compiled"] * HAS_TORCHAO)
+
+
+def _compare(names: list[str]) -> Iterator[Row]:
     for shape in SHAPES:
-        steps, errors = checked_steps(OURS + PEERS, shape)
+        steps, errors = checked_steps(names, shape)
         seconds = wall_seconds(steps, seconds=0.4)  # long enough for the card to settle at its power limit
         for name, found in seconds.items():
             figures = {"ms": round(found * 1e3, 3), "x bf16": round(seconds["bf16"] / found, 3)}
@@ -78,7 +91,7 @@ def memory() -> Iterator[Row]:
     """MiB saved for backward, and the peak of one step above its inputs."""
     for shape in SHAPES:
         linear, x, dy = _problem(shape)
-        for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact"):
+        for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact", "fp8-block", "mxfp4", "nvfp4"):
             layer = make_layer(name, linear)
             step = _step(layer, x, dy)
             step()

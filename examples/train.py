@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import json
 import math
 import sys
 import time
@@ -15,16 +16,21 @@ from transformer import HEAD_SIZE, Transformer
 
 import gpuopt
 
-RECIPES = ("bf16", "mxfp8", "mxfp8-exact", "mxfp8-folded")
+RECIPES = ("bf16", "mxfp8", "mxfp8-exact", "mxfp8-folded", "fp8-block", "nvfp4", "mxfp4", "mxfp4-exact", "mxfp4-folded")
 HELD_OUT_BATCHES = 32
 UNTIMED_STEPS = 10  # these compile the kernels
+LOGGED_POINTS = 10
 
 
 @dataclass(frozen=True)
 class Result:
-    loss: float
+    losses: dict[int, float]  # held out, after each of these steps
     tokens_per_second: float
     peak_bytes: int | None
+
+    @property
+    def loss(self) -> float:
+        return self.losses[max(self.losses)]
 
 
 def default_sizes(device: torch.device) -> dict[str, int]:
@@ -53,6 +59,7 @@ def parse() -> argparse.Namespace:
     for size in ("width", "depth", "context", "batch", "steps"):
         parser.add_argument(f"--{size}", type=positive, help="default: sized for the device")
     parser.add_argument("--lr", type=float, help="peak learning rate (default: 0.5 / width)")
+    parser.add_argument("--log", type=Path, metavar="FOLDER", help="save each run's loss curve there, for plot.py")
     args = parser.parse_args()
 
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -65,6 +72,11 @@ def parse() -> argparse.Namespace:
     args.lr = 0.5 / args.width if args.lr is None else args.lr
     if not 0 < args.lr < math.inf:
         parser.error(f"--lr must be positive; got {args.lr}")
+    if args.log is not None:
+        try:
+            args.log.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"--log must be a folder; got {args.log}: {error.strerror}")
     return args
 
 
@@ -89,7 +101,9 @@ def learning_rate(step: int, args: argparse.Namespace) -> float:
 
 @torch.no_grad()
 def held_out_loss(model: Transformer, held_out: torch.Tensor, args: argparse.Namespace) -> float:
-    with torch.autocast(args.device.type, torch.bfloat16):
+    # Forked, so that looking at the loss does not change the noise of stochastic rounding.
+    devices = [args.device] if args.device.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.autocast(args.device.type, torch.bfloat16):
         losses = [model(batch.to(args.device).long()) * len(batch) for batch in held_out.split(args.batch)]
     return torch.stack(losses).sum().item() / len(held_out)
 
@@ -110,6 +124,8 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
     batches = sequences[batch_order(len(sequences), args)].to(args.device)
 
     untimed = min(UNTIMED_STEPS, args.steps - 1)
+    logged = {args.steps * point // LOGGED_POINTS for point in range(1, LOGGED_POINTS)} if args.log else set()
+    losses, start = {}, 0.0
     bar = tqdm(batches, desc=recipe, unit="step")
     for step, batch in enumerate(bar):
         if step == untimed:
@@ -123,9 +139,22 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
         optimizer.zero_grad()
         if step % 10 == 0:
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        if step + 1 in logged:
+            paused = clock(args.device)
+            losses[step + 1] = held_out_loss(model, held_out, args)
+            start += clock(args.device) - paused
     rate = (args.steps - untimed) * args.batch * args.context / (clock(args.device) - start)
     peak = torch.cuda.max_memory_allocated() if on_gpu else process_peak()
-    return Result(held_out_loss(model, held_out, args), rate, peak)
+    losses[args.steps] = held_out_loss(model, held_out, args)
+    if args.log is not None:
+        save_curve(recipe, losses, args)
+    return Result(losses, rate, peak)
+
+
+def save_curve(recipe: str, losses: dict[int, float], args: argparse.Namespace) -> None:
+    setup = {name: str(getattr(args, name)) for name in ("width", "depth", "context", "batch", "steps", "lr", "data")}
+    curve = {"recipe": recipe, "seed": args.seed, "setup": setup, "steps": [*losses], "losses": [*losses.values()]}
+    (args.log / f"{recipe}-seed{args.seed}.json").write_text(json.dumps(curve) + "\n")
 
 
 def process_peak() -> int | None:

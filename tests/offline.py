@@ -37,6 +37,7 @@ def summary(kernel):
     return {
         "name": kernel.name,
         "tile": (constants.get("TILE_M"), constants.get("TILE_N"), constants.get("TILE_K")),
+        "format": constants["A"].format.name if "A" in constants else None,
         "tf32": constants.get("TF32"),
         "tma": "cp.async.bulk.tensor" in ptx,
         "shared": kernel.metadata.shared,
@@ -106,6 +107,21 @@ def tiled_matmuls(capability):
                 gpuopt.matmul(a, b.T, bias, activation="gelu")
 
 
+def other_recipes(capability):
+    """Each matmul that they can be given, and the casts with the most in them."""
+    train("nvfp4", 8192, 4096, 2048, bias=True)
+    train("fp8-block", 8192, 4096, 2048, bias=True)
+    x, weight = leaf(8192, 4096).detach(), leaf(2048, 4096).detach()
+    for recipe in ("mxfp4-folded", "mxfp4-exact", gpuopt.Recipe(forward=("mxfp8-e5m2", "mxfp8"), folded=False)):
+        gpuopt.mx_linear(x, weight, recipe=recipe)
+    free = gpuopt.Recipe.named("fp8-block", scale_rounding="none")
+    for rows in (64, 8192):
+        gpuopt.mx_linear(x[:rows], weight, recipe=free)
+    if capability >= 100:  # sizes that Triton cannot vectorize
+        for recipe in ("mxfp8", "mxfp4", "nvfp4"):
+            gpuopt.mx_linear(x[:1].float(), weight[:33].float(), recipe=recipe)
+
+
 def main(capability):
     compiled = compile_instead_of_launching(capability)
     for recipe in ("mxfp8-folded", "mxfp8-exact"):
@@ -115,6 +131,7 @@ def main(capability):
     if capability == 90:
         train(gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8")), 8192, 4096, 2048, torch.float32)
         train("mxfp8-exact", 8192, 4096, 2048, torch.float32)
+    other_recipes(capability)
     for format, rounding in (("mxfp8", "up"), ("mxfp8-e5m2", "floor")):
         x = torch.empty(256, 512, device="meta", dtype=torch.bfloat16)
         gpuopt.quantize_both(x, format, scale_rounding=rounding)

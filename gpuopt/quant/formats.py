@@ -44,6 +44,10 @@ class Format:
         return self.element is E2M1
 
     @property
+    def is_mxfp8(self) -> bool:
+        return self.scale is MX and not self.is_fp4
+
+    @property
     def has_tensor_scale(self) -> bool:
         return self.scale is NV
 

@@ -14,7 +14,7 @@ class Encoding:
     """How a copy is made and stored. Hashed by identity: make each once, in a cached function.
 
     A copy is a set of lines, each running along the reduction axis: the rows of a matrix, or its columns.
-    A cast writes FP4 only as its own codes; `expand` makes a folded or a decoded copy of those.
+    A cast folds or decodes only MXFP8. Other formats it writes as their own codes, which `expand` then reads.
     """
 
     format: Format

@@ -8,9 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def train(*arguments):
+def train(*arguments, script="train.py"):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "examples" / "train.py", *map(str, arguments)]
+    command = [sys.executable, ROOT / "examples" / script, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
@@ -28,6 +28,16 @@ def test_any_bytes_will_do(tmp_path):
     done = train("--device", "cpu", "--data", data, "--context", 8, "--steps", 1, "--recipe", "mxfp8-folded")
     assert done.returncode == 0, done.stderr[-2000:]
     assert "folded (PyTorch reference)" in done.stdout
+
+
+def test_logged_curves_are_plotted(tmp_path):
+    runs, image = tmp_path / "runs", tmp_path / "loss.svg"
+    assert "must hold a bf16 run" in train(runs, image, script="plot.py").stderr
+    sizes = ("--width", 64, "--depth", 1, "--context", 8, "--batch", 2, "--steps", 4)
+    done = train("--device", "cpu", "--data", __file__, *sizes, "--recipe", "bf16", "nvfp4", "--log", runs)
+    assert done.returncode == 0, done.stderr[-2000:]
+    loss = next(line.split()[3] for line in done.stdout.splitlines() if line.startswith("nvfp4"))
+    assert f"| nvfp4 | 0 | {loss} |" in train(runs, image, script="plot.py").stdout and "nvfp4" in image.read_text()
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "No such file"), (b"short", "it has 5 bytes, and a context")])

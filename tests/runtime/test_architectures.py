@@ -27,24 +27,34 @@ def test_compiles(capability):
 
     shared, instruction = CARDS[capability]
     named = {name: [kernel for kernel in kernels if kernel["name"] == name] for name in {k["name"] for k in kernels}}
-    absent = {"fp8_kernel", "hopper_matmul_kernel"} if capability != 90 else set()
-    assert named.keys() == DEFINED - absent - ({"plain_fp8_kernel"} if capability < 89 else set())
+    absent = {"fp8_kernel", "block_fp8_kernel", "hopper_matmul_kernel"} if capability != 90 else set()
+    assert named.keys() == DEFINED - absent - ({"block_scaled_kernel"} if capability < 100 else set())
     assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)
     assert any(kernel["tma"] for kernel in named["tiled_matmul_kernel"]) == (capability >= 90)
-    assert {kernel["tile"][0] for kernel in named.get("plain_fp8_kernel", ())} == (
-        {64, 128} if capability >= 89 else set()
-    )
+    assert {kernel["tile"][0] for kernel in named["plain_fp8_kernel"]} == {64, 128}
+    if capability >= 100:
+        assert {kernel["format"] for kernel in named["block_scaled_kernel"]} == {
+            "mxfp8",
+            "mxfp8-e5m2",
+            "mxfp4",
+            "nvfp4",
+        }
 
     for kernel in kernels:
         if kernel["name"] == "tiled_matmul_kernel" and kernel["tile"][2] == 16:
             assert not kernel["mma"], kernel  # true float32 has no tensor-core instruction
+        elif kernel["name"] == "block_scaled_kernel":
+            assert kernel["mma"] and all(
+                name.startswith(instruction) and "block_scale" in name for name in kernel["mma"]
+            ), kernel
+            assert all(("mxf4" in name) == ("fp4" in kernel["format"]) for name in kernel["mma"]), kernel
         elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel")):
             assert kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]), kernel
             assert all(("e4m3" in name or "f8" in name) == kernel["fp8"] for name in kernel["mma"]), kernel
             assert all(("tf32" in name) == bool(kernel["tf32"]) for name in kernel["mma"]), kernel
         if kernel["name"] in ("plain_fp8_kernel", "tiled_matmul_kernel"):
-            assert kernel["adds_in_loop"] == kernel["fp8"], kernel  # FP8 partial sums move to float32 at each step
+            assert kernel["adds_in_loop"] == ("fp8" in kernel["name"]), kernel  # partial sums move to float32
         if kernel["name"].startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation")):
             assert kernel["wide_loads"], kernel
     for name in ("softmax_kernel", "softmax_backward_kernel"):  # also compiled for rows that are not aligned

@@ -15,31 +15,45 @@ _ROUNDS = tl.constexpr(formats.PHILOX_ROUNDS)
 
 
 @triton.jit
-def _pairs(blocks: tl.tensor) -> tl.tuple:
+def pairs(blocks: tl.tensor) -> tl.tuple:
     return tl.split(tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 2, 2)))
 
 
 @triton.jit
-def _rounded(x: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """x + OFFSET to the nearest integer, in the low bits of a float whose last bit weighs 1."""
-    return (x + (2.0**23 + OFFSET)).to(tl.int32, bitcast=True)
+def _halves(x: tl.tensor, factor: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """Twice x times factor, plus OFFSET, to the nearest integer: the low bits of a float whose last bit weighs 1/2."""
+    return (x * factor + (2.0**22 + OFFSET / 2)).to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def encode_fp4(blocks: tl.tensor, multiplier: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """The packed codes of the blocks times `multiplier`: to nearest with ties to even, or by `noise`. NaN gives 6."""
-    size = tl.abs(blocks * multiplier[:, :, None])
-    if noise is None:
-        # A code is the least of three lines in the value, one for each step size, and 7.
-        codes = tl.minimum(tl.minimum(_rounded(size * 2, 0), _rounded(size, 2)), _rounded(size * 0.5, 4))
-        codes = tl.minimum(codes, 0x4B000007)
-    else:
-        # Scaled so that E2M1's subnormals are float32's, the code is the top bits and the rest is a fraction of a step.
-        clamped = tl.minimum(size, 6.0, propagate_nan=tl.PropagateNan.NONE)
-        codes = ((clamped * 2.0**-126).to(tl.int32, bitcast=True) + noise) >> 22
-    # Signs are shifted in from the right, one instruction each. What `_rounded` left above the codes falls off.
-    low, high = _pairs(codes.to(tl.uint32))
-    low_bits, high_bits = _pairs(blocks.to(tl.uint32, bitcast=True))
+def round_to_nearest(blocks: tl.tensor, multiplier: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """The code of each magnitude times `multiplier`, with ties to even, in the low byte.
+
+    A code is the least of three straight lines in the value, one for each step size, and 7.
+    """
+    size, factor = tl.abs(blocks), multiplier[:, :, None]
+    if ENCODING.format.has_tensor_scale:  # this product is not exact, and the format rounds it to float32 first
+        size, factor = tl.abs(blocks * factor), 1.0
+    codes = tl.minimum(
+        tl.minimum(_halves(size, factor, 0), _halves(size, factor * 0.5, 2)), _halves(size, factor * 0.25, 4)
+    )
+    if ENCODING.scale_rounding != "up":
+        codes = tl.minimum(codes, 0x4A800007)
+    return codes
+
+
+@triton.jit
+def round_by_noise(blocks: tl.tensor, multiplier: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """Scaled so that E2M1's subnormals are float32's, a value's top bits are its code and the rest a part of a step."""
+    size = tl.minimum(tl.abs(blocks * multiplier[:, :, None]), 6.0)
+    return ((size * 2.0**-126).to(tl.int32, bitcast=True) + noise) >> 22
+
+
+@triton.jit
+def pack(codes: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Two codes to a byte, with the signs of `blocks`. Under a NaN scale, a byte means nothing."""
+    low, high = pairs(codes.to(tl.uint32))
+    low_bits, high_bits = pairs(blocks.to(tl.uint32, bitcast=True))
     return ((((((high_bits >> 28) & 8) | high) << 1) | (low_bits >> 31)) * 8 + low).to(tl.uint8)
 
 
@@ -70,7 +84,7 @@ def rotate(blocks: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
     SIZE: tl.constexpr = blocks.shape[2]
     blocks *= (1 - 2 * ((tl.full((SIZE,), _SIGNS, tl.int32) >> tl.arange(0, SIZE)) & 1)).to(tl.float32)[None, None, :]
     for _ in tl.static_range(_stages(SIZE)):
-        even, odd = _pairs(blocks)
+        even, odd = pairs(blocks)
         blocks = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 1, 3, 2)), blocks.shape)
     blocks *= SIZE**-0.5
     return blocks.to(tl.bfloat16).to(tl.float32) if SOURCE == tl.bfloat16 else blocks

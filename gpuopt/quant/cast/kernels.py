@@ -1,4 +1,4 @@
-"""The kernels that cast to FP8. All are bound by memory, so each reads a tile once and does everything that needs it.
+"""The kernels that cast to MXFP8. All are bound by memory, so each reads a tile once and does everything that needs it.
 
 Sizes are declared int64, which also keeps Triton from making a size of 1 a constant. It must not: the masked
 elements would then be known to be equal, and ptxas 12.8 packs garbage beside an FP8 conversion that is used twice.
@@ -96,7 +96,7 @@ def store_copy(
         multiplier = scale_inverse(stored)
     else:
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
-        stored, multiplier = block_scale(tile, None, ENCODING, NATIVE)
+        stored, multiplier = block_scale(tl.max(magnitude(tile), 2), None, ENCODING, NATIVE)
         if not ENCODING.decoded:
             store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
         stored, multiplier = stored[:, :, None], multiplier[:, :, None]

@@ -8,7 +8,7 @@ import torch
 from triton import cdiv
 
 from gpuopt.ops.sums import plan_sums
-from gpuopt.quant.cast import expand_kernels, fp4_kernels, kernels
+from gpuopt.quant.cast import block_kernels, expand_kernels, kernels
 from gpuopt.quant.formats import FLOAT
 from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, round_up
 from gpuopt.runtime.device import Device
@@ -18,11 +18,23 @@ from gpuopt.runtime.memory import empty
 
 @dataclass(frozen=True)
 class CastConfig(Tile):
-    run: int = 1  # adjacent rows that a thread holds; in FP4, adjacent lines that it holds blocks of
+    run: int = 1  # adjacent rows that a thread holds
+
+
+@dataclass(frozen=True)
+class BlocksConfig(Tile):
+    """A thread holds `along` elements of a contiguous line, or `across` elements of `lines` adjacent strided ones."""
+
+    along: int = 16
+    across: int = 16
+    lines: int = 4
+
+    def share(self, line_stride: int) -> block_kernels.Share:
+        return block_kernels.Share(*((self.across, self.lines) if line_stride == 1 else (self.along, None)))
 
 
 _SCAN = Tile(64, 128, warps=2, registers=168)
-_FP4_SCAN = CastConfig(64, 128, warps=4, run=4)
+_FP4_SCAN = BlocksConfig(64, 256, warps=8)
 _FOLD_SCALES = Tile(32, 128, warps=4)
 _ROW_STRIP, _COLUMN_STRIP = Tile(8, 1024, warps=8), Tile(512, 16, warps=8)
 _CLEARED_LINES = 1024
@@ -33,11 +45,13 @@ def in_one_launch(height: int, width: int) -> bool:
     return height * width <= 2**22 and height <= 2048 and width <= 4096
 
 
-def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
-    if encoding.format.is_fp4:
-        return CastConfig(64, 128, warps=4, run=64 // encoding.format.block)
+def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig | BlocksConfig:
     if encoding.format.scale is FLOAT:
-        return CastConfig(128, 128, warps=8)
+        return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)
+    if encoding.format.has_tensor_scale:
+        return BlocksConfig(64, 64, warps=2, registers=128)
+    if encoding.format.is_fp4:
+        return BlocksConfig(64, 128, warps=4, along=32, across=32, lines=2)
     if encoding.folded:
         return CastConfig(64, 128, warps=4)
     # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
@@ -47,7 +61,7 @@ def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig:
 
 
 def choose_expand(source: Encoding, wanted: Encoding) -> Tile:
-    return Tile(8, 256, warps=4) if not source.format.is_fp4 else Tile(32, 256, warps=4)
+    return Tile(8, 256, warps=4) if not source.format.is_fp4 else Tile(16, 512, warps=4)
 
 
 class _CastPlan(NamedTuple):
@@ -63,7 +77,7 @@ def _clear(rows: int, columns: int) -> Launch:
     return Launch(kernels.clear_scales_kernel, programs, (rows, columns), {"LINES": _CLEARED_LINES})
 
 
-def _strips(scalars: tuple[int, ...], by_rows: bool, by_columns: bool, constants: dict[str, object]) -> Launch:
+def _strips(scalars: list[int], by_rows: bool, by_columns: bool, constants: dict[str, object]) -> Launch:
     row_strips = cdiv(scalars[0], _ROW_STRIP.height) * by_rows
     column_strips = cdiv(scalars[1], _COLUMN_STRIP.width) * by_columns
     constants = dict(constants, ROW_TILE=_ROW_STRIP, COLUMN_TILE=_COLUMN_STRIP, num_warps=_ROW_STRIP.warps)
@@ -86,36 +100,36 @@ def _plan_cast(
     """None if no one kernel writes both copies. `dtypes`, of x and the sums, ends with whether there is a seed."""
     if rows is not None and columns is not None and _family(rows) != _family(columns):
         return None
-    encoding, scalars, has_sums = rows or columns, (*shape, *strides), dtypes[1] is not None
+    encoding, scalars, has_sums = rows or columns, [*shape, *strides], dtypes[1] is not None
     assert encoding is not None
     copies: dict[str, object] = dict(ROWS=rows, COLUMNS=columns)
     if encoding.folded and in_one_launch(*shape):
         write = _strips(scalars, rows is not None, columns is not None or has_sums, dict(copies, NATIVE=device.has_fp8))
         return _CastPlan(None, write, None, 0)
 
-    def layout(tile: CastConfig) -> dict[str, object]:
-        if not encoding.format.is_fp4:
-            return dict(RUN=tile.run)
-        return dict(
-            BLOCK=encoding.format.block, ADJACENT=tuple(tile.run if stride == 1 else None for stride in strides)
-        )
-
     scanning = None
     if encoding.folded:
         scan = Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, _SCAN.constants(**copies))
         scanning = _clear(*shape), scan
     elif encoding.header:
-        constants = _FP4_SCAN.constants(**copies, **layout(_FP4_SCAN))
-        scan = Launch(fp4_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
+        constants = _FP4_SCAN.constants(**copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.share(strides[1]))
+        scan = Launch(block_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
         scanning = _clear(encoding.header // 4, encoding.header // 4), scan
 
     tile = choose_cast(encoding, row_major=strides[1] == 1)
-    kernel = kernels.cast_kernel
-    if encoding.format.is_fp4:
-        kernel, scalars = fp4_kernels.cast_fp4_kernel, (*scalars, round_up(shape[1], encoding.padding) // 2)
-    constants = tile.constants(**copies, **layout(tile), NATIVE=device.has_fp8)
+    constants = tile.constants(**copies, NATIVE=device.has_fp8)
+    if isinstance(tile, CastConfig):
+        kernel, constants["RUN"] = kernels.cast_kernel, tile.run
+    else:
+        row_bytes = round_up(shape[1], encoding.padding) // encoding.format.element.per_byte
+        kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, row_bytes]
+        constants.update(
+            BLOCK=encoding.format.block, ROW_SHARE=tile.share(strides[0]), COLUMN_SHARE=tile.share(strides[1])
+        )
     write, down = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
-    return _CastPlan(scanning, write, plan_sums(down, shape[1]) if has_sums else None, down, encoding.format.is_fp4)
+    return _CastPlan(
+        scanning, write, plan_sums(down, shape[1]) if has_sums else None, down, isinstance(tile, BlocksConfig)
+    )
 
 
 def cast(

@@ -107,15 +107,14 @@ def _capped_ratio(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def block_scale(blocks: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
-    """Each scale of [lines, blocks, elements] as it is stored, and what the block is multiplied by.
+def block_scale(largest: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+    """Each block's scale as it is stored, and what the block is multiplied by. Both are NaN unless it is finite.
 
-    Both are NaN unless the block is finite. `header` is read only for a format with a tensor scale.
+    `largest` is the `magnitude` of [lines, blocks]. `header` is read only for a format with a tensor scale.
     """
-    largest = tl.max(magnitude(blocks), 2)
     SHARED: tl.constexpr = ENCODING.format.lines
     if SHARED > 1:
-        squares = tl.reshape(largest, (blocks.shape[0] // SHARED, SHARED, blocks.shape[1]))
+        squares = tl.reshape(largest, (largest.shape[0] // SHARED, SHARED, largest.shape[1]))
         largest = tl.reshape(tl.broadcast_to(tl.max(squares, 1, keep_dims=True), squares.shape), largest.shape)
     size, finite = largest.to(tl.float32, bitcast=True), largest < 0x7F800000
 

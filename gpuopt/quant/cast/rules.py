@@ -80,7 +80,7 @@ def encode(x: torch.Tensor, element: Element) -> torch.Tensor:
 
 
 def encode_fp4(x: torch.Tensor, multiplier: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
-    """The packed codes of x times `multiplier`: to nearest with ties to even, or by 22 bits of noise. NaN gives 6."""
+    """The packed codes of x times `multiplier`: to nearest with ties to even, or by 22 bits of noise."""
     size = (x * multiplier).abs().nan_to_num(E2M1.largest).clamp(max=E2M1.largest)
     if noise is None:
         codes = torch.where(

@@ -31,11 +31,11 @@ class Encodings(NamedTuple):
 def _stages(format: Format, path: Path, recipe: Recipe, stochastic: bool, hadamard: bool) -> Stages:
     folded = path.arithmetic == "folded"
     rounding = recipe.scale_rounding if format.scale is FLOAT else format.scale.roundings[0]
-    if not format.is_fp4:
+    if format.is_mxfp8:
         stored = Encoding(format, rounding, folded=folded)
         read = replace(stored, decoded=True) if path.decoded else stored
         return Stages(stored, read, read)
-    read = stored = Encoding(format, rounding, stochastic=stochastic, hadamard=hadamard)
+    read = stored = Encoding(format, rounding, stochastic=stochastic and format.is_fp4, hadamard=hadamard)
     if folded or path.decoded:
         read = Encoding(FORMATS["mxfp8"] if folded else format, rounding, folded=folded, decoded=path.decoded)
     return Stages(stored, stored, read)

@@ -1,4 +1,4 @@
-"""The warp-specialized FP8 matmul for Hopper, in Gluon: out = a b^T, times the scales, plus the bias.
+"""The warp-specialized FP8 matmul for Hopper, in Gluon: out = a b^T, times the line scales, plus the bias.
 
 It is persistent. One warp loads operands with TMA, which also pads and clips every edge. Two warpgroups
 each multiply 64 rows of a 128 x 256 tile, the largest whose float32 totals fit in their registers.
@@ -23,8 +23,7 @@ from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring
 from gpuopt.runtime.warpgroup import mma_layout, split_columns
 
 Sizes: TypeAlias = gl.tuple  # M, N, K
-Epilogue: TypeAlias = gl.tuple  # out, a_scale, b_scale, bias
-Scales: TypeAlias = gl.tuple  # slots for the block scales of a and of b, or nothing
+Epilogue: TypeAlias = gl.tuple  # out, any line scales of a and b, bias
 
 TILE_M = gl.constexpr(128)
 TILE_N = gl.constexpr(256)
@@ -33,18 +32,18 @@ HALF_N = gl.constexpr(128)
 
 
 @jit
-def _tile_count(sizes: Sizes) -> gl.tensor:
+def tile_count(sizes: Sizes) -> gl.tensor:
     return gl.cdiv(sizes[0], TILE_M) * gl.cdiv(sizes[1], TILE_N)
 
 
 @jit
-def _corner(tile: gl.tensor, sizes: Sizes) -> gl.tuple:
+def tile_corner(tile: gl.tensor, sizes: Sizes) -> gl.tuple:
     i, j = corner(tile, sizes[0], sizes[1], TILE_M, TILE_N)[1:]
     return i * TILE_M, j * TILE_N
 
 
 @jit
-def _emit(
+def emit(
     total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, epilogue: Epilogue, sizes: Sizes
 ) -> None:
     """Scale, add the bias and store, in pieces as wide as the staging buffer."""
@@ -55,7 +54,7 @@ def _emit(
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = column + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         piece = pieces[index]
-        if isinstance(epilogue[1], gl.tensor):
+        if epilogue[1] is not None:
             # The scales are multiplied first: one alone could overflow a total that the other brings back.
             a_scale = gl.load(epilogue[1] + rows, rows < sizes[0])
             piece *= a_scale[:, None] * gl.load(epilogue[2] + columns, columns < sizes[1])[None, :]
@@ -69,20 +68,16 @@ def _emit(
 
 
 @jit
-def _load_halves(sources: gl.tuple, buffers: gl.tuple, scales: Scales, rings: gl.tuple, sizes: Sizes) -> None:
-    a, b = sources[:2]
+def _load_halves(a: Descriptor, b: Descriptor, buffers: gl.tuple, rings: gl.tuple, sizes: Sizes) -> None:
     top, bottom, left, right = buffers
     a_ring, left_ring, right_ring = rings
     count = 0
-    for tile in range(gl.program_id(0), _tile_count(sizes), gl.num_programs(0)):
-        row, column = _corner(tile, sizes)
+    for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
+        row, column = tile_corner(tile, sizes)
         for k in range(0, sizes[2], top.shape[2]):
             # In the order that the slots come free.
             tma_load(b, [column, k], claim(left_ring, count, b.block_type.nbytes), slot(left, count))
-            loaded = claim(a_ring, count, 2 * a.block_type.nbytes + (4 * (TILE_M + TILE_N) if len(scales) > 0 else 0))
-            if len(scales) > 0:
-                tma_load(sources[2], [k // top.shape[2], row], loaded, slot(scales[0], count))
-                tma_load(sources[3], [k // top.shape[2], column], loaded, slot(scales[1], count))
+            loaded = claim(a_ring, count, 2 * a.block_type.nbytes)
             tma_load(a, [row, k], loaded, slot(top, count))
             tma_load(a, [row + HALF_M, k], loaded, slot(bottom, count))
             tma_load(b, [column + HALF_N, k], claim(right_ring, count, b.block_type.nbytes), slot(right, count))
@@ -96,71 +91,40 @@ def _start_product(a: Shared, b: Shared, b_ring: Ring, count: gl.tensor, unused:
 
 
 @jit
-def _factors(scales: Scales, count: gl.tensor, FIRST: gl.constexpr, SHARED: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    """The product of the two block scales, for the quarter of a tile whose FIRST row and column are given."""
-    rows = slot(scales[0], count).slice(FIRST[0], HALF_M, 1).permute((1, 0))
-    columns = slot(scales[1], count).slice(FIRST[1], HALF_N // SHARED, 1)
-    return rows.load(like.type.layout) * columns.load(like.type.layout)
-
-
-@jit
-def _finish_product(
-    product: gl.tensor,
-    b_ring: Ring,
-    count: gl.tensor,
-    scales: Scales,
-    FIRST: gl.constexpr,
-    SHARED: gl.constexpr,
-    like: gl.tensor,
-) -> gl.tensor:
-    if SHARED == HALF_N:  # two numbers for each thread, so there are registers to fetch them while it waits
-        factors = _factors(scales, count, FIRST, SHARED, like)
+def _finish_product(product: gl.tensor, b_ring: Ring, count: gl.tensor) -> gl.tensor:
     partial = warpgroup_mma_wait(0, deps=(product,))
     release(b_ring, count)
-    if SHARED == 1:
-        factors = _factors(scales, count, FIRST, SHARED, like)
-    return partial if SHARED is None else partial * factors
+    return partial
 
 
 @jit
 def _multiply_halves(
-    buffers: gl.tuple,
-    scales: Scales,
-    rings: gl.tuple,
-    epilogue: Epilogue,
-    sizes: Sizes,
-    FIRST_ROW: gl.constexpr,
-    SHARED: gl.constexpr,
+    buffers: gl.tuple, rings: gl.tuple, epilogue: Epilogue, sizes: Sizes, FIRST_ROW: gl.constexpr
 ) -> None:
     a, b_left, b_right, staging = buffers
     a_ring, left_ring, right_ring = rings
-    LEFT: gl.constexpr = (FIRST_ROW, 0)
-    RIGHT: gl.constexpr = (FIRST_ROW, HALF_N)
     zero = gl.zeros((HALF_M, HALF_N), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF_N, 32]))
     right, right_row, right_column, count = zero, 0, 0, 0
-    for tile in range(gl.program_id(0), _tile_count(sizes), gl.num_programs(0)):
-        row, column = _corner(tile, sizes)
+    for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
+        row, column = tile_corner(tile, sizes)
         await_slot(a_ring, count)
         product = _start_product(a, b_left, left_ring, count, zero)
         if tile != gl.program_id(0):  # the last tile's right half is stored while the tensor cores start this one
-            _emit(right, right_row, right_column, staging, epilogue, sizes)
-        left, right = _finish_product(product, left_ring, count, scales, LEFT, SHARED, zero), zero
+            emit(right, right_row, right_column, staging, epilogue, sizes)
+        left, right = _finish_product(product, left_ring, count), zero
         for _ in range(a.shape[2], sizes[2], a.shape[2]):
-            product = _start_product(a, b_right, right_ring, count, zero)
-            partial = _finish_product(product, right_ring, count, scales, RIGHT, SHARED, zero)
+            partial = _finish_product(_start_product(a, b_right, right_ring, count, zero), right_ring, count)
             release(a_ring, count)
             right += partial
             count += 1
             await_slot(a_ring, count)
-            product = _start_product(a, b_left, left_ring, count, zero)
-            left += _finish_product(product, left_ring, count, scales, LEFT, SHARED, zero)
-        product = _start_product(a, b_right, right_ring, count, zero)
-        right += _finish_product(product, right_ring, count, scales, RIGHT, SHARED, zero)
+            left += _finish_product(_start_product(a, b_left, left_ring, count, zero), left_ring, count)
+        right += _finish_product(_start_product(a, b_right, right_ring, count, zero), right_ring, count)
         release(a_ring, count)
         count += 1
-        _emit(left, row + FIRST_ROW, column, staging, epilogue, sizes)
+        emit(left, row + FIRST_ROW, column, staging, epilogue, sizes)
         right_row, right_column = row + FIRST_ROW, column + HALF_N
-    _emit(right, right_row, right_column, staging, epilogue, sizes)
+    emit(right, right_row, right_column, staging, epilogue, sizes)
     tma_store_wait(0)
 
 
@@ -176,41 +140,25 @@ def fp8_kernel(
     N: gl.tensor,
     K: gl.tensor,
     STAGES: gl.constexpr,
-    SHARED: gl.constexpr,
 ) -> None:
-    """Read FP8 operands and their scales; write their product. Launch no more programs than tiles.
+    """Read folded FP8 operands and their line scales; write their product. Launch no more programs than tiles.
 
     The FP8 accumulator keeps only about 14 bits, so each step of K starts from zero and is added to float32 totals.
     There is room for the partial sums of half a tile, hence the left and right halves: one warpgroup adds while the
     other multiplies. Each half of b has its own ring, so that it is reloaded as soon as it has been used.
-
-    SHARED is None for line scales. Otherwise the scales are descriptors, a step is a block, and SHARED lines of b have
-    the same scale. They come with a, into twice as many slots, so that they outlast the step that frees its slot.
     """
     top, bottom = make_buffers(a, STAGES), make_buffers(a, STAGES)
     left, right = make_buffers(b, STAGES), make_buffers(b, STAGES)
     top_out, bottom_out = make_buffers(out, 1).index(0), make_buffers(out, 1).index(0)
-    rings, sizes = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES)), (M, N, K)
-    scales = () if SHARED is None else (make_buffers(a_scale, 2 * STAGES), make_buffers(b_scale, 2 * STAGES))
+    rings = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES))
     gl.warp_specialize(
         [
+            (_multiply_halves, ((top, left, right, top_out), rings, (out, a_scale, b_scale, bias), (M, N, K), 0)),
             (
                 _multiply_halves,
-                ((top, left, right, top_out), scales, rings, (out, a_scale, b_scale, bias), sizes, 0, SHARED),
+                ((bottom, left, right, bottom_out), rings, (out, a_scale, b_scale, bias), (M, N, K), HALF_M),
             ),
-            (
-                _multiply_halves,
-                (
-                    (bottom, left, right, bottom_out),
-                    scales,
-                    rings,
-                    (out, a_scale, b_scale, bias),
-                    sizes,
-                    HALF_M,
-                    SHARED,
-                ),
-            ),
-            (_load_halves, ((a, b, a_scale, b_scale), (top, bottom, left, right), scales, rings, sizes)),
+            (_load_halves, (a, b, (top, bottom, left, right), rings, (M, N, K))),
         ],
         [4, 1],
         [240, 24],

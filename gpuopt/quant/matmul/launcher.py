@@ -39,21 +39,23 @@ def _hopper_launch(
     config: MatmulConfig, programs: int, sizes: tuple[int, int, int], a: Encoding, b: Encoding, out_dtype: torch.dtype
 ) -> Launch:
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
-    from gpuopt.quant.matmul import hopper
+    from gpuopt.quant.matmul import hopper, hopper_blocks
 
     M, N, K = sizes
-    staged_bytes = 256 if a.folded else 128  # of each row: the shared memory left
+    # The folded kernel loads half a tile at a time. The output is staged in the shared memory that is left.
+    parts, staged_bytes = (2, 256) if a.folded else (1, 128)
     descriptors = [
-        describer(a.format.element.dtype, (M, K), (K, 1), (64, config.tile_k), gluon=True),
-        describer(b.format.element.dtype, (N, K), (K, 1), (128, config.tile_k), gluon=True),
+        describer(a.format.element.dtype, (M, K), (K, 1), (config.tile_m // parts, config.tile_k), gluon=True),
+        describer(b.format.element.dtype, (N, K), (K, 1), (config.tile_n // parts, config.tile_k), gluon=True),
         describer(out_dtype, (M, N), (N, 1), (64, staged_bytes // out_dtype.itemsize), gluon=True),
     ]
-    if not a.folded:
-        for lines, tile in ((M, config.tile_m), (N, config.tile_n)):
-            across, along = scale_grid(lines, K, a)
-            descriptors.append(describer(torch.float32, (along, across), (across, 1), (1, tile), gluon=True))
-    constants = dict(config.constants(), SHARED=None if a.folded else b.format.lines)
-    return Launch(hopper.fp8_kernel, programs, sizes, constants, descriptors)
+    if a.folded:
+        return Launch(hopper.fp8_kernel, programs, sizes, config.constants(), descriptors)
+    for lines, tile in ((M, config.tile_m), (N, config.tile_n)):
+        across, along = scale_grid(lines, K, a)
+        descriptors.append(describer(torch.float32, (along, across), (across, 1), (1, tile), gluon=True))
+    constants = dict(config.constants(), SHARED=b.format.lines)
+    return Launch(hopper_blocks.block_fp8_kernel, programs, sizes, constants, descriptors)
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -1,16 +1,27 @@
-"""The kernels that cast to FP4.
+"""The kernels that cast to FP4 and to block FP8.
 
-Hopper has no instruction for it, so these are bound by arithmetic as much as by memory. A tile is loaded once for
-each copy, the second time from the cache, in the layout that keeps each block within one thread or a few.
+Hopper has no instruction for FP4, and a 128 x 128 tile fills many registers, so these are bound by arithmetic as much
+as by memory. A tile is loaded once for each copy, the second time from the cache, in the layout that keeps each block
+within one thread or a few.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.fp4 import draw_noise, encode_fp4, largest_finite, rotate
+from gpuopt.quant.cast.fp4 import draw_noise, largest_finite, pack, pairs, rotate, round_by_noise, round_to_nearest
 from gpuopt.quant.cast.layout import line_bytes, store_codes, store_scales
-from gpuopt.quant.cast.rounding import NV_RANGE, block_scale
-from gpuopt.runtime.tiles import inside, offsets, remaining, span, tile_at
+from gpuopt.quant.cast.rounding import NV_RANGE, block_scale, e4m3, encode, magnitude
+from gpuopt.runtime.tiles import remaining, span, tile_at
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a thread holds: a `run` of elements along a line, and that of several `lines` if their stride is 1."""
+
+    run: int
+    lines: int | None
 
 
 @triton.jit
@@ -24,26 +35,30 @@ def _load_blocks(
     LINES: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> tl.tensor:
-    """Tile (i, j) as float32 [lines, blocks, elements].
+    """Tile (i, j) as float32 [lines, blocks, elements], of which each thread holds a SHARE.
 
-    ADJACENT is given only if the lines' stride is 1. A thread then holds whole blocks of that many lines.
+    Triton deals out the contiguous dimension first and the rest in order, which leaves the last in registers.
     """
+    RUN: tl.constexpr = SHARE.run
+    ADJACENT: tl.constexpr = SHARE.lines
     x += i.to(tl.int64) * LINES * strides[0] + j.to(tl.int64) * STEPS * strides[1]
     lines, count, length = tl.arange(0, LINES), remaining(i, count, LINES), remaining(j, length, STEPS)
+    firsts = tl.arange(0, STEPS // RUN)[:, None, None] * RUN
     if ADJACENT is None:
-        steps = tl.arange(0, STEPS)
-        tile = tl.load(x + offsets(lines, steps, strides[0], strides[1]), inside(lines, steps, count, length), 0.0)
-        blocks = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
+        lines, within = lines[None, :, None, None], tl.arange(0, RUN // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        steps = firsts[:, :, :, None] + within[None, None, :, :]
+        places = lines.to(tl.int64) * strides[0] + steps.to(tl.int64) * strides[1]
+        tile = tl.permute(tl.load(x + places, (lines < count) & (steps < length), 0.0), (1, 0, 2, 3))
     else:
-        # Triton deals the lines out to threads, then the blocks, which leaves a block's elements in registers.
-        firsts, within = tl.arange(0, STEPS // BLOCK)[:, None, None] * BLOCK, tl.arange(0, BLOCK)[None, :, None]
-        lines = lines[None, None, :]
+        lines, within = lines[None, None, :], tl.arange(0, RUN)[None, :, None]
         x += tl.max_contiguous(firsts.to(tl.int64) * strides[1] + lines, (1, 1, ADJACENT))
         tile = tl.load(x + within.to(tl.int64) * strides[1], within < tl.where(lines < count, length - firsts, 0), 0.0)
-        blocks = tl.permute(tile, (2, 0, 1))
-    return blocks.to(tl.float32)
+        tile = tl.permute(tile, (2, 0, 1))
+    if tile.dtype == tl.bfloat16:  # as a shift, this takes one instruction for either half of a register
+        tile = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return tl.reshape(tile.to(tl.float32), (LINES, STEPS // BLOCK, BLOCK))
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -58,7 +73,7 @@ def tensor_largest_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    COLUMN_SHARE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -67,7 +82,7 @@ def tensor_largest_kernel(
     Tiles go last to first, for the reason that `line_scales_kernel` gives.
     """
     i, j = tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
-    blocks = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, ADJACENT[1])
+    blocks = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, COLUMN_SHARE)
     largest = largest_finite(blocks)
     if ROWS is not None:
         tl.atomic_max(row_scale.to(tl.pointer_type(tl.int32)) + 1, largest, sem="relaxed")
@@ -78,7 +93,16 @@ def tensor_largest_kernel(
 
 
 @triton.jit
-def store_fp4_copy(
+def _largest(blocks: tl.tensor) -> tl.tensor:
+    """The bits of each block's largest magnitude. A float maximum takes |x| for free, so it does most of the work."""
+    for _ in tl.static_range(3):
+        even, odd = pairs(blocks)
+        blocks = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
+    return tl.max(magnitude(blocks), 2)
+
+
+@triton.jit
+def store_blocks(
     blocks: tl.tensor,
     copy: tl.tuple,
     seed: tl.tensor,
@@ -92,12 +116,14 @@ def store_fp4_copy(
 ) -> None:
     """Quantize and store the blocks of tile (i, j). The first program also writes the tensor scale."""
     data, scale, stored_length = copy
-    stored, multiplier = block_scale(blocks, scale, ENCODING, NATIVE)
+    stored, multiplier = block_scale(_largest(blocks), scale, ENCODING, NATIVE)
     store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
-    if ENCODING.stochastic:
-        codes = encode_fp4(blocks, multiplier, draw_noise(seed, i, j, blocks, TRANSPOSED))
+    if not ENCODING.format.is_fp4:
+        codes = encode(blocks * multiplier[:, :, None], e4m3(), NATIVE)
+    elif ENCODING.stochastic:
+        codes = pack(round_by_noise(blocks, multiplier, draw_noise(seed, i, j, blocks, TRANSPOSED)), blocks)
     else:
-        codes = encode_fp4(blocks, multiplier, None)
+        codes = pack(round_to_nearest(blocks, multiplier, ENCODING), blocks)
     codes = tl.reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
     store_codes(codes, data, i, j, count, stored_length, ENCODING, TRANSPOSED)
     if ENCODING.header > 0 and tl.program_id(0) == 0:
@@ -106,7 +132,7 @@ def store_fp4_copy(
 
 
 @triton.jit(do_not_specialize=["height"])
-def cast_fp4_kernel(
+def cast_blocks_kernel(
     x: tl.tensor,
     row_data: tl.tensor,
     row_scale: tl.tensor,
@@ -123,19 +149,20 @@ def cast_fp4_kernel(
     COLUMNS: tl.constexpr,
     NATIVE: tl.constexpr,
     BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    ROW_SHARE: tl.constexpr,
+    COLUMN_SHARE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read a tile of x; write its part of the packed row copy, the column copy and the column sums, each if asked.
+    """Read a tile of x; write its part of the row copy, the column copy and the column sums, each if asked.
 
     `row_bytes` follows from the width. It is an argument so that Triton knows its alignment.
     """
     i, j = tile_at(tl.program_id(0), width, WIDTH)
     if ROWS is not None:
-        rows = _load_blocks(x, (row_stride, column_stride), i, j, height, width, HEIGHT, WIDTH, BLOCK, ADJACENT[0])
-        store_fp4_copy(rows, (row_data, row_scale, row_bytes), seed, i, j, height, width, ROWS, False, NATIVE)
-    columns = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, ADJACENT[1])
+        rows = _load_blocks(x, (row_stride, column_stride), i, j, height, width, HEIGHT, WIDTH, BLOCK, ROW_SHARE)
+        store_blocks(rows, (row_data, row_scale, row_bytes), seed, i, j, height, width, ROWS, False, NATIVE)
+    columns = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, COLUMN_SHARE)
     if partial_sums is not None:
         places = span(j, WIDTH)
         tl.store(partial_sums + i.to(tl.int64) * width + places, tl.sum(tl.sum(columns, 2), 1), places < width)
@@ -143,4 +170,4 @@ def cast_fp4_kernel(
         if COLUMNS.hadamard:
             columns = rotate(columns, x.dtype.element_ty)
         copy = (column_data, column_scale, line_bytes(height, COLUMNS))
-        store_fp4_copy(columns, copy, seed, j, i, width, height, COLUMNS, True, NATIVE)
+        store_blocks(columns, copy, seed, j, i, width, height, COLUMNS, True, NATIVE)

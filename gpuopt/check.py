@@ -1,0 +1,149 @@
+"""Running every op on a device against its reference on the CPU, for cards that the tests have never run on."""
+
+import importlib
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import gpuopt
+from gpuopt.quant.cast import draw_seed
+from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.linear import products
+from gpuopt.quant.path import choose_path, describe_paths
+from gpuopt.quant.recipe import RECIPES, Recipe
+from gpuopt.runtime.device import HAS_TRITON, describe
+
+Tensor = torch.Tensor
+_LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
+_FP8_LIMIT, _FP4_LIMIT = 0.06, 0.3  # against the unquantized result
+
+
+class Mismatch(Exception):
+    """A result is not what its reference gives."""
+
+
+def _random(*shape: int) -> Tensor:
+    """Each row and column has its own size, so that a misplaced scale shows."""
+    return (torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.3) * (torch.rand(shape[-1]) + 0.3)).bfloat16()
+
+
+def _compare(names: Sequence[str], found: Sequence[Tensor], true: Sequence[Tensor | None], limit: float) -> float:
+    """The worst relative error in a row or a column."""
+    worst = 0.0
+    for name, actual, expected in zip(names, found, true, strict=True):
+        assert expected is not None
+        error, expected = actual.cpu().double() - expected, expected.double()
+        for dim in range(error.dim()):
+            relative = (error.norm(dim=dim) / expected.norm(dim=dim)).max().item()
+            if not relative <= limit:
+                raise Mismatch(f"{name} has a relative error of {relative:.2g}, over the limit of {limit}")
+            worst = max(worst, relative)
+    return worst
+
+
+def _train(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor, *to: object) -> list[Tensor]:
+    """The result and each input's gradient."""
+    *leaves, dy = (tensor.to(*to).detach().requires_grad_() for tensor in (*inputs, dy))  # type: ignore[call-overload]
+    y = function(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+
+
+def _check_format(device: torch.device, shape: tuple[int, int], format: str) -> str:
+    x = _random(*shape)
+    for found, expected in zip(*(gpuopt.quantize_both(x.to(where), format) for where in (device, "cpu")), strict=True):
+        if not torch.equal(found.dequantize().cpu(), expected.dequantize()):
+            raise Mismatch(f"the copy along dim {found.dim} differs")
+        _compare(
+            ["the copy"],
+            [found.dequantize().flatten()],
+            [x.flatten()],
+            _FP4_LIMIT if FORMATS[format].is_fp4 else _FP8_LIMIT,
+        )
+    return "equal"
+
+
+def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
+    (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
+    x, weight, bias, dy = _random(M, K), _random(N, K), _random(N), _random(M, N)
+    torch.manual_seed(0)
+    found = _train(partial(gpuopt.mx_linear, recipe=recipe), (x, weight, bias), dy, device)
+
+    # The reference is given the device's own seed, and its choice of folding.
+    torch.manual_seed(0)
+    seed = draw_seed(device).cpu()
+    assert recipe.forward is not None
+    recipe = replace(recipe, folded=choose_path(describe(device), recipe, recipe.forward).arithmetic == "folded")
+    y = products.forward(x, weight, bias, recipe, torch.float32, False, False)[0]
+    saved = products.Saved(x, None), products.Saved(weight, None)
+    worst = _compare(names, found, (y, *products.backward(dy, *saved, recipe, K, (y.dtype,) * 3, seed)), _LIMIT)
+
+    unquantized = [result.flatten() for result in _train(F.linear, (x, weight, bias), dy, torch.float32)]
+    limit = _FP4_LIMIT if "fp4" in recipe.forward[0] else _FP8_LIMIT  # type: ignore[index]
+    _compare([f"{name}, against high precision," for name in names], [f.flatten() for f in found], unquantized, limit)
+    return f"error {worst:.1e}"
+
+
+def _check_op(device: torch.device, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *inputs: Tensor) -> str:
+    dy = _random(*theirs(*(tensor.to("meta") for tensor in inputs)).shape)
+    names = ["the result", *(f"the gradient of argument {index}" for index in range(len(inputs)))]
+    found, true = _train(ours, inputs, dy, device), _train(theirs, inputs, dy, torch.float32)
+    return f"error {_compare(names, found, true, _LIMIT):.1e}"
+
+
+def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
+    """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
+    card = describe(device)
+    M, K, N = (2050, 1040, 1296) if device.type == "cuda" else (130, 144, 80)
+    for format in FORMATS:
+        yield f"quantize, {format}", partial(_check_format, device, (M // 4, K), format)
+    recipes = {**RECIPES, "fp8-block, free scales": Recipe.named("fp8-block", scale_rounding="none")}
+    for name, recipe in recipes.items():
+        yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), recipe)
+
+    x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
+    yield (
+        "rms_norm",
+        partial(op, lambda x, w: gpuopt.rms_norm(x, (K,), w), lambda x, w: F.rms_norm(x, (K,), w), x, vector),
+    )
+    added = (lambda x, r: gpuopt.add_rms_norm(x, r, (K,))[0], lambda x, r: F.rms_norm(x + r, (K,)))
+    yield "add_rms_norm", partial(op, *added, x, other)
+    yield "gelu", partial(op, lambda x, b: gpuopt.gelu(x, bias=b), lambda x, b: F.gelu(x + b), x, vector)
+    yield "swiglu", partial(op, gpuopt.swiglu, lambda gate, up: F.silu(gate) * up, x, other)
+    yield "softmax", partial(op, partial(gpuopt.softmax, dim=-1), partial(F.softmax, dim=-1), x)
+    fused = (partial(gpuopt.matmul, activation="silu"), lambda a, b, bias: F.silu(a @ b + bias))
+    yield "matmul", partial(op, *fused, x, _random(K, N) / K**0.5, _random(N))
+
+
+def _introduce(device: torch.device) -> None:
+    triton = importlib.import_module("triton").__version__ if HAS_TRITON else "not installed"
+    print(
+        f"gpuopt {gpuopt.__version__}, torch {torch.__version__}, triton {triton}, Python {platform.python_version()}"
+    )
+    name = str(device)
+    if device.type == "cuda":
+        name += ", {}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+    print(f"Device: {name}")
+    if describe(device).has_kernels:
+        print("A first run takes a minute or two, to compile the kernels.\n")
+    else:
+        print("No kernel runs on this device, so only the PyTorch reference is checked.\n")
+
+
+def check(device: torch.device) -> bool:
+    """Print a line for each check. True if all pass."""
+    _introduce(device)
+    torch.manual_seed(0)
+    cases, failures = list(_cases(device)), 0
+    for name, case in cases:
+        print(f"{name:56}", end="", flush=True)
+        try:
+            print(f"ok, {case()}")
+        except Exception as error:  # a kernel that does not compile is a finding too, and the others may be sound
+            failures += 1
+            print(f"FAILED: {type(error).__name__}: {error}")
+    print(f"\n{failures} of {len(cases)} checks FAILED." if failures else f"\nAll {len(cases)} checks passed.")
+    return not failures
