@@ -2,8 +2,10 @@
 
 import argparse
 import json
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 
@@ -13,27 +15,28 @@ def main() -> None:
     parser.add_argument("image", type=Path, help="a .png, .svg or .pdf to write")
     args = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in sorted(args.folder.glob("*-seed*.json"))]
-    baseline = next((run for run in runs if run["recipe"] == "bf16"), None)
-    if baseline is None:
-        parser.error(f"{args.folder} must hold a bf16 run of train.py --log; it has {len(runs)} runs and none is")
-    if any(run["setup"] != baseline["setup"] for run in runs):
+    curves: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+    for run in runs:
+        curves[run["recipe"]][run["seed"]] = np.array(run["losses"])
+    if not runs or any(run["seed"] not in curves["bf16"] for run in runs):
+        parser.error(f"{args.folder} must hold a bf16 run of train.py --log for each seed")
+    if any(run["setup"] != runs[0]["setup"] for run in runs):
         parser.error(f"the runs in {args.folder} must have the same sizes, data and learning rate")
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure, steps, baseline = Figure(figsize=(10, 3.8), layout="constrained"), runs[0]["steps"], curves["bf16"]
     losses, gaps = figure.subplots(1, 2)
-    print("| Recipe | Seed | Held-out loss | Against bf16 |\n|---|---|---|---|")
-    for run in runs:
-        gap = [100 * (loss / base - 1) for loss, base in zip(run["losses"], baseline["losses"], strict=True)]
-        same_seed = run["seed"] == baseline["seed"]
-        label = run["recipe"] if same_seed else f"{run['recipe']}, seed {run['seed']}"
-        style = dict(
-            label=label, linestyle="-" if same_seed else ":", color="black" if run["recipe"] == "bf16" else None
+    print("| Recipe | Held-out loss, by seed | Against bf16, by seed | Mean |\n|---|---|---|---|")
+    for recipe, seeds in sorted(curves.items()):
+        gap = np.array([100 * (curve / baseline[seed] - 1) for seed, curve in seeds.items()])
+        (line,) = losses.plot(
+            steps, np.mean([*seeds.values()], 0), label=recipe, color="k" if seeds is baseline else None
         )
-        losses.plot(run["steps"], run["losses"], **style)
-        gaps.plot(run["steps"], gap, **style)
-        print(f"| {run['recipe']} | {run['seed']} | {run['losses'][-1]:.4f} | {gap[-1]:+.2f}% |")
+        gaps.plot(steps, gap.mean(0), color=line.get_color())
+        gaps.fill_between(steps, gap.min(0), gap.max(0), color=line.get_color(), alpha=0.15, linewidth=0)
+        finals = ", ".join(f"{curve[-1]:.4f}" for curve in seeds.values())
+        print(f"| {recipe} | {finals} | {', '.join(f'{g:+.2f}%' for g in gap[:, -1])} | {gap[:, -1].mean():+.2f}% |")
     losses.set(xlabel="step", ylabel="held-out loss, nats per byte")
-    gaps.set(xlabel="step", ylabel="% above bf16")
+    gaps.set(xlabel="step", ylabel="% above bf16 of the same seed: mean and range")
     losses.legend()
     figure.savefig(args.image)
 

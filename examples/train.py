@@ -58,6 +58,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     for size in ("width", "depth", "context", "batch", "steps"):
         parser.add_argument(f"--{size}", type=positive, help="default: sized for the device")
+    parser.add_argument("--keep-last", type=int, default=0, metavar="N", help="leave the last N blocks in bf16")
     parser.add_argument("--lr", type=float, help="peak learning rate (default: 0.5 / width)")
     parser.add_argument("--log", type=Path, metavar="FOLDER", help="save each run's loss curve there, for plot.py")
     args = parser.parse_args()
@@ -69,6 +70,8 @@ def parse() -> argparse.Namespace:
         setattr(args, size, getattr(args, size) or value)
     if args.width % HEAD_SIZE:
         parser.error(f"--width must be a multiple of {HEAD_SIZE}; got {args.width}")
+    if not 0 <= args.keep_last < args.depth:
+        parser.error(f"--keep-last must be from 0 to {args.depth - 1}; got {args.keep_last}")
     args.lr = 0.5 / args.width if args.lr is None else args.lr
     if not 0 < args.lr < math.inf:
         parser.error(f"--lr must be positive; got {args.lr}")
@@ -118,7 +121,8 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
     with args.device:
         model = Transformer(args.width, args.depth, args.context, library.RMSNorm, library.GELU)
     if recipe != "bf16":
-        print(gpuopt.convert(model, recipe))
+        kept = [f"blocks.{index}" for index in range(args.depth - args.keep_last, args.depth)]
+        print(gpuopt.convert(model, recipe, skip=kept))
     forward = torch.compile(model, fullgraph=True) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = sequences[batch_order(len(sequences), args)].to(args.device)
@@ -153,6 +157,8 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
 
 def save_curve(recipe: str, losses: dict[int, float], args: argparse.Namespace) -> None:
     setup = {name: str(getattr(args, name)) for name in ("width", "depth", "context", "batch", "steps", "lr", "data")}
+    if args.keep_last and recipe != "bf16":
+        recipe += f", last {args.keep_last} in bf16"
     curve = {"recipe": recipe, "seed": args.seed, "setup": setup, "steps": [*losses], "losses": [*losses.values()]}
     (args.log / f"{recipe}-seed{args.seed}.json").write_text(json.dumps(curve) + "\n")
 

@@ -20,6 +20,7 @@ from gpuopt.runtime.device import HAS_TRITON, describe
 Tensor = torch.Tensor
 _LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
 _FP8_LIMIT, _FP4_LIMIT = 0.06, 0.3  # against the unquantized result
+_generator = torch.Generator()  # of the inputs alone, so that every device is given the same
 
 
 class Mismatch(Exception):
@@ -28,7 +29,8 @@ class Mismatch(Exception):
 
 def _random(*shape: int) -> Tensor:
     """Each row and column has its own size, so that a misplaced scale shows."""
-    return (torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.3) * (torch.rand(shape[-1]) + 0.3)).bfloat16()
+    rows, columns = (torch.rand(size, generator=_generator) + 0.3 for size in ((*shape[:-1], 1), shape[-1:]))
+    return (torch.randn(shape, generator=_generator) * rows * columns).bfloat16()
 
 
 def _compare(names: Sequence[str], found: Sequence[Tensor], true: Sequence[Tensor | None], limit: float) -> float:
@@ -136,7 +138,7 @@ def _introduce(device: torch.device) -> None:
 def check(device: torch.device) -> bool:
     """Print a line for each check. True if all pass."""
     _introduce(device)
-    torch.manual_seed(0)
+    _generator.manual_seed(0)
     cases, failures = list(_cases(device)), 0
     for name, case in cases:
         print(f"{name:56}", end="", flush=True)

@@ -37,7 +37,7 @@ def test_logged_curves_are_plotted(tmp_path):
     done = train("--device", "cpu", "--data", __file__, *sizes, "--recipe", "bf16", "nvfp4", "--log", runs)
     assert done.returncode == 0, done.stderr[-2000:]
     loss = next(line.split()[3] for line in done.stdout.splitlines() if line.startswith("nvfp4"))
-    assert f"| nvfp4 | 0 | {loss} |" in train(runs, image, script="plot.py").stdout and "nvfp4" in image.read_text()
+    assert f"| nvfp4 | {loss} |" in train(runs, image, script="plot.py").stdout and "nvfp4" in image.read_text()
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "No such file"), (b"short", "it has 5 bytes, and a context")])

@@ -37,6 +37,14 @@ def test_each_copy_alone_matches_the_reference(device, pair):
 
 
 @pytest.mark.parametrize("pair", BUSIEST)
+def test_whole_tiles_need_no_masks(kernel_device, pair, launches):
+    x = problem(kernel_device, 128, 256)[0]
+    for other, whole in ((x, True), (x[:-1], False), (x[:, :-16], False)):
+        assert_cast(other, *PAIRS[pair])
+        assert launches[-1].constants["ROW_SHARE"].whole == whole
+
+
+@pytest.mark.parametrize("pair", BUSIEST)
 def test_any_layout_or_single_line_matches_the_reference(device, pair):
     x = problem(device, 48, 80)[0]
     for other in (*layouts(x), x[:1].expand(48, 80), x[:17, :1], x[:1, :17], x[:0], x[:, :0]):
@@ -56,6 +64,8 @@ def test_many_tiles_in_each_register_layout(cuda, pair, dtype):
     x = problem(cuda, 1040, 2064, dtype=dtype)[0]
     for other in (x, x[:, 1:], x.T) if dtype == torch.bfloat16 else (x,):
         assert_cast(other, *PAIRS[pair])
+    if dtype == torch.bfloat16:
+        assert_cast(x[:1024, :2048], *PAIRS[pair])
     if pair in NAMES:
         assert_cast(x, *[replace(PAIRS[pair][0], for_matmul=False)] * 2)
 

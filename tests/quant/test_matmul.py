@@ -74,6 +74,7 @@ def test_several_tiles_per_program(forced, formats):
         a, b, bias, _ = problem(forced, 4500, length, 3000)
         b *= torch.exp2(torch.randint(-3, 3, (24, 1), device=forced)).repeat_interleave(128, 0)[:3000]
         assert_multiplies(a, b, formats, torch.bfloat16, bias)
+        assert_multiplies(a, b, formats, torch.float32)
 
 
 @pytest.mark.parametrize("mean", [0, 1, 3])

@@ -22,6 +22,7 @@ class Share:
 
     run: int
     lines: int | None
+    whole: bool  # no tile reaches past an edge
 
 
 @triton.jit
@@ -44,7 +45,11 @@ def _load_blocks(
     RUN: tl.constexpr = SHARE.run
     ADJACENT: tl.constexpr = SHARE.lines
     x += i.to(tl.int64) * LINES * strides[0] + j.to(tl.int64) * STEPS * strides[1]
-    lines, count, length = tl.arange(0, LINES), remaining(i, count, LINES), remaining(j, length, STEPS)
+    lines = tl.arange(0, LINES)
+    if SHARE.whole:  # the masks then fold away
+        count, length = LINES, STEPS
+    else:
+        count, length = remaining(i, count, LINES), remaining(j, length, STEPS)
     firsts = tl.arange(0, STEPS // RUN)[:, None, None] * RUN
     if ADJACENT is None:
         lines, within = lines[None, :, None, None], tl.arange(0, RUN // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]

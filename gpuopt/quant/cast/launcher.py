@@ -9,6 +9,7 @@ from triton import cdiv
 
 from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import block_kernels, expand_kernels, kernels
+from gpuopt.quant.cast.block_kernels import Share
 from gpuopt.quant.formats import FLOAT
 from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, round_up
 from gpuopt.runtime.device import Device
@@ -29,8 +30,12 @@ class BlocksConfig(Tile):
     across: int = 16
     lines: int = 4
 
-    def share(self, line_stride: int) -> block_kernels.Share:
-        return block_kernels.Share(*((self.across, self.lines) if line_stride == 1 else (self.along, None)))
+    def shares(self, shape: tuple[int, int], strides: tuple[int, int]) -> list[Share]:
+        """For the rows, and for the columns."""
+        whole = shape[0] % self.height == 0 and shape[1] % self.width == 0
+        return [
+            Share(self.across, self.lines, whole) if step == 1 else Share(self.along, None, whole) for step in strides
+        ]
 
 
 _SCAN = Tile(64, 128, warps=2, registers=168)
@@ -49,9 +54,13 @@ def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig | BlocksConfi
     if encoding.format.scale is FLOAT:
         return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)
     if encoding.format.has_tensor_scale:
-        return BlocksConfig(64, 64, warps=2, registers=128)
+        return BlocksConfig(64, 128, warps=4, registers=128)
     if encoding.format.is_fp4:
-        return BlocksConfig(64, 128, warps=4, along=32, across=32, lines=2)
+        if not encoding.for_matmul:
+            return BlocksConfig(32, 256, warps=4, registers=128, along=32)
+        # 64 rows fill a sector of a column's codes. The Hadamard transform wants a whole block in one thread.
+        across = 32 if encoding.format.lines == 1 else 16
+        return BlocksConfig(64, 128, warps=4, registers=128, along=32, across=across, lines=64 // across)
     if encoding.folded:
         return CastConfig(64, 128, warps=4)
     # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
@@ -112,7 +121,9 @@ def _plan_cast(
         scan = Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, _SCAN.constants(**copies))
         scanning = _clear(*shape), scan
     elif encoding.header:
-        constants = _FP4_SCAN.constants(**copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.share(strides[1]))
+        constants = _FP4_SCAN.constants(
+            **copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.shares(shape, strides)[1]
+        )
         scan = Launch(block_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
         scanning = _clear(encoding.header // 4, encoding.header // 4), scan
 
@@ -123,9 +134,8 @@ def _plan_cast(
     else:
         row_bytes = round_up(shape[1], encoding.padding) // encoding.format.element.per_byte
         kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, row_bytes]
-        constants.update(
-            BLOCK=encoding.format.block, ROW_SHARE=tile.share(strides[0]), COLUMN_SHARE=tile.share(strides[1])
-        )
+        row_share, column_share = tile.shares(shape, strides)
+        constants.update(BLOCK=encoding.format.block, ROW_SHARE=row_share, COLUMN_SHARE=column_share)
     write, down = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
     return _CastPlan(
         scanning, write, plan_sums(down, shape[1]) if has_sums else None, down, isinstance(tile, BlocksConfig)
