@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+import gpuopt
 from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, random_matrix
 from gpuopt.quant.cast import cast, draw_seed, reference
 from gpuopt.quant.formats import FORMATS
@@ -48,6 +49,7 @@ def casts() -> Iterator[Row]:
             for found, expected in zip(works[name]()[:2], reference.cast(x, rows, columns, None, seed), strict=False):
                 assert isinstance(expected, Operand)
                 torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
+        works |= {format: partial(gpuopt.quantize_both, x, format) for format in FORMATS}
         seconds = kernel_seconds(works, milliseconds=15)
         rates = {name: cases.get(name, (4,))[0] * x.numel() / time for name, time in seconds.items()}
         for name, rate in rates.items():

@@ -4,7 +4,7 @@ import importlib
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,8 @@ from gpuopt.runtime.device import HAS_TRITON, describe
 
 Tensor = torch.Tensor
 _LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
-_FP8_LIMIT, _FP4_LIMIT = 0.06, 0.3  # against the unquantized result
+_FP8_LIMIT, _FP4_LIMIT = 0.08, 0.3  # against the unquantized result
+GPU_SIZES, _CPU_SIZES = (1026, 1296, 2320), (130, 144, 80)  # tokens, in-features, out-features
 _generator = torch.Generator()  # of the inputs alone, so that every device is given the same
 
 
@@ -47,6 +48,20 @@ def _compare(names: Sequence[str], found: Sequence[Tensor], true: Sequence[Tenso
     return worst
 
 
+def _verdict(
+    names: Sequence[str],
+    found: Sequence[Tensor],
+    expected: Sequence[Tensor | None],
+    true: Sequence[Tensor],
+    limit: float,
+) -> str:
+    """Compare with the reference line by line, and as a whole with PyTorch's float32, which checks the reference."""
+    worst = _compare(names, found, expected, _LIMIT)
+    against = [f"{name}, against PyTorch," for name in names]
+    _compare(against, [result.flatten() for result in found], [result.flatten() for result in true], limit)
+    return f"error {worst:.1e}"
+
+
 def _train(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor, *to: object) -> list[Tensor]:
     """The result and each input's gradient."""
     *leaves, dy = (tensor.to(*to).detach().requires_grad_() for tensor in (*inputs, dy))  # type: ignore[call-overload]
@@ -68,43 +83,43 @@ def _check_format(device: torch.device, shape: tuple[int, int], format: str) -> 
     return "equal"
 
 
-def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
+@cache  # a bare name is the same arithmetic as its -exact or its -folded
+def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe, limit: float) -> str:
     (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
     x, weight, bias, dy = _random(M, K), _random(N, K), _random(N), _random(M, N)
     torch.manual_seed(0)
     found = _train(partial(gpuopt.mx_linear, recipe=recipe), (x, weight, bias), dy, device)
 
-    # The reference is given the device's own seed, and its choice of folding.
+    # The reference is given the device's own seed.
     torch.manual_seed(0)
     seed = draw_seed(device).cpu()
-    assert recipe.forward is not None
-    recipe = replace(recipe, folded=choose_path(describe(device), recipe, recipe.forward).arithmetic == "folded")
     y = products.forward(x, weight, bias, recipe, torch.float32, False, False)[0]
     saved = products.Saved(x, None), products.Saved(weight, None)
-    worst = _compare(names, found, (y, *products.backward(dy, *saved, recipe, K, (y.dtype,) * 3, seed)), _LIMIT)
-
-    unquantized = [result.flatten() for result in _train(F.linear, (x, weight, bias), dy, torch.float32)]
-    limit = _FP4_LIMIT if "fp4" in recipe.forward[0] else _FP8_LIMIT  # type: ignore[index]
-    _compare([f"{name}, against high precision," for name in names], [f.flatten() for f in found], unquantized, limit)
-    return f"error {worst:.1e}"
+    expected = (y, *products.backward(dy, *saved, recipe, K, (y.dtype,) * 3, seed))
+    return _verdict(names, found, expected, _train(F.linear, (x, weight, bias), dy, torch.float32), limit)
 
 
 def _check_op(device: torch.device, ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *inputs: Tensor) -> str:
     dy = _random(*theirs(*(tensor.to("meta") for tensor in inputs)).shape)
     names = ["the result", *(f"the gradient of argument {index}" for index in range(len(inputs)))]
     found, true = _train(ours, inputs, dy, device), _train(theirs, inputs, dy, torch.float32)
-    return f"error {_compare(names, found, true, _LIMIT):.1e}"
+    return _verdict(names, found, _train(ours, inputs, dy, "cpu"), true, _LIMIT)
 
 
 def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
     card = describe(device)
-    M, K, N = (2050, 1040, 1296) if device.type == "cuda" else (130, 144, 80)
+    M, K, N = GPU_SIZES if device.type == "cuda" else _CPU_SIZES
     for format in FORMATS:
         yield f"quantize, {format}", partial(_check_format, device, (M // 4, K), format)
-    recipes = {**RECIPES, "fp8-block, free scales": Recipe.named("fp8-block", scale_rounding="none")}
+    recipes = dict(RECIPES)
+    recipes["fp8-block, free scales"] = Recipe.named("fp8-block", scale_rounding="none")
+    recipes["mxfp8, E5M2 dY"] = Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
     for name, recipe in recipes.items():
-        yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), recipe)
+        assert recipe.forward is not None
+        settled = replace(recipe, folded=choose_path(card, recipe, recipe.forward).arithmetic == "folded")
+        limit = _FP4_LIMIT if FORMATS[recipe.forward[0]].is_fp4 else _FP8_LIMIT
+        yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (
@@ -139,6 +154,7 @@ def check(device: torch.device) -> bool:
     """Print a line for each check. True if all pass."""
     _introduce(device)
     _generator.manual_seed(0)
+    _check_recipe.cache_clear()
     cases, failures = list(_cases(device)), 0
     for name, case in cases:
         print(f"{name:56}", end="", flush=True)

@@ -4,9 +4,12 @@ import runpy
 import sys
 
 import pytest
+import torch
 
+from gpuopt.check import GPU_SIZES
 from gpuopt.quant.linear import products
 from gpuopt.quant.recipe import RECIPES
+from gpuopt.runtime.device import Device
 
 
 def command(monkeypatch, capsys, *arguments):
@@ -18,7 +21,7 @@ def command(monkeypatch, capsys, *arguments):
 
 def test_passes_and_names_each_recipes_path(device, monkeypatch, capsys):
     code, output = command(monkeypatch, capsys, "check", "--device", str(device))
-    assert code == 0 and "All 23 checks passed" in output, output
+    assert code == 0 and "All 24 checks passed" in output, output
     assert all(f"\n{name}: " in output for name in RECIPES) and "torch 2." in output
 
 
@@ -33,7 +36,7 @@ def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
 
     monkeypatch.setattr(products, "matmul", spoiled)
     code, output = command(monkeypatch, capsys, "check", "--device", "cpu")
-    assert code == 1 and "3 of 23 checks FAILED" in output
+    assert code == 1 and "3 of 24 checks FAILED" in output
     assert "RuntimeError: no such instruction" in output and "Y has a relative error of 0.03" in output
 
 
@@ -43,3 +46,11 @@ def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
 def test_bad_arguments(monkeypatch, capsys, arguments):
     code, output = command(monkeypatch, capsys, *arguments)
     assert code == 2 and "error:" in output
+
+
+@pytest.mark.parametrize("processors", [114, 132])
+@pytest.mark.parametrize("folded", [False, True])
+def test_its_sizes_reach_hoppers_own_kernels(processors, folded):
+    choose = pytest.importorskip("gpuopt.quant.matmul.launcher").choose_matmul
+    (M, K, N), card = GPU_SIZES, Device(90, processors, gluon=True)
+    assert all(choose(card, *sizes, torch.bfloat16, folded).gluon for sizes in ((M, N, K), (N, K, M)))

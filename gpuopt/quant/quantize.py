@@ -23,15 +23,13 @@ class QuantizedTensor:
     Attributes:
         format: The format's name.
         dim: The dimension that blocks run along, counted from the front.
-        tensor_scale: NVFP4's float32 scalar, which multiplies every value. None in other formats.
     """
 
     _codes: torch.Tensor
-    _scale_bytes: torch.Tensor  # flat, as the ops pass it
+    _scale_bytes: torch.Tensor  # flat and after any header, as the ops pass it
     format: str
     dim: int
-    tensor_scale: torch.Tensor | None = None
-    _length: int | None = None  # of the source along `dim`, where codes are packed
+    _spare: int = 0  # 1 if the last byte along `dim` holds only one FP4 code
 
     @property
     def data(self) -> torch.Tensor:
@@ -41,29 +39,44 @@ class QuantizedTensor:
     @property
     def scale(self) -> torch.Tensor:
         """The scales: contiguous, in the format's scale dtype and the source's shape with `dim` counting blocks."""
-        shape = _scale_shape(_resized(self._codes.shape, self.dim, self._length), self.format, self.dim)
-        return self._scale_bytes.view(shape).view(FORMATS[self.format].scale.dtype)
+        return _block_scales(self._scale_bytes, self._shape, self.format, self.dim).view(
+            FORMATS[self.format].scale.dtype
+        )
+
+    @property
+    def tensor_scale(self) -> torch.Tensor | None:
+        """NVFP4's float32 scalar, which multiplies every value. None in other formats."""
+        # A copy, since torch.save refuses two dtypes in one storage.
+        return tensor_scale(self._scale_bytes)[0].clone() if FORMATS[self.format].has_tensor_scale else None
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return _source_shape(self._codes, self.format, self.dim, self._spare)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Each element times its block's scale, and then any tensor scale."""
         if dtype not in (*FLOAT_DTYPES, torch.float64):
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
-        parts = (self._codes, self._scale_bytes, self.format, self.dim, self.tensor_scale, self._length)
-        return dequantize_op(*parts).to(dtype)
+        return dequantize_op(self._codes, self._scale_bytes, self.format, self.dim, self._spare).to(dtype)
 
     def __repr__(self) -> str:
-        shape, device = list(_resized(self._codes.shape, self.dim, self._length)), self._codes.device
+        shape, device = list(self._shape), self._codes.device
         return f"QuantizedTensor(format={self.format!r}, shape={shape}, dim={self.dim}, device='{device}')"
 
 
-def _resized(shape: Sequence[int], dim: int, length: int | None) -> tuple[int, ...]:
-    return (*shape[:dim], shape[dim] if length is None else length, *shape[dim + 1 :])
+def _resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
+    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
-def _scale_shape(shape: Sequence[int], format: str, dim: int) -> tuple[int, ...]:
+def _source_shape(codes: torch.Tensor, format: str, dim: int, spare: int) -> tuple[int, ...]:
+    return _resized(codes.shape, dim, codes.shape[dim] * FORMATS[format].element.per_byte - spare)
+
+
+def _block_scales(scale: torch.Tensor, shape: Sequence[int], format: str, dim: int) -> torch.Tensor:
+    """The flat scales of a source of `shape`, in their own shape."""
     encoding = Encoding(FORMATS[format], for_matmul=False)
     grids = [scale_grid(size, shape[dim], encoding) for size in shape]
-    return _resized([across for across, _ in grids], dim, grids[dim][1])
+    return scale[encoding.header :].view(_resized([across for across, _ in grids], dim, grids[dim][1]))
 
 
 @functools.cache
@@ -91,26 +104,17 @@ def _fake(
     return _flatten(row_copy, allocate(x, encoding, columns=True) if columns else None)
 
 
-def _dequantize(
-    codes: torch.Tensor,
-    scale: torch.Tensor,
-    format: str,
-    dim: int,
-    tensor_scale: torch.Tensor | None = None,
-    length: int | None = None,
-) -> torch.Tensor:
-    result, encoding = _fake_dequantize(codes, scale, format, dim, None, length), _encoding(format, "up", False)
-    factors = rules.scale_factor(scale.view(_scale_shape(result.shape, format, dim)), encoding.format).movedim(dim, -1)
+def _dequantize(codes: torch.Tensor, scale: torch.Tensor, format: str, dim: int, spare: int = 0) -> torch.Tensor:
+    result, encoding = _fake_dequantize(codes, scale, format, dim, spare), _encoding(format, "up", False)
+    factors = rules.scale_factor(_block_scales(scale, result.shape, format, dim), encoding.format).movedim(dim, -1)
     if encoding.scale_step > 1:
         factors = factors.repeat_interleave(encoding.scale_step, 0)[: codes.shape[1 - dim]]
     values = reference.dequantize(codes.movedim(dim, -1), factors, encoding.format)[..., : result.shape[dim]]
-    return result.copy_((values if tensor_scale is None else values * tensor_scale).movedim(-1, dim))
+    return result.copy_((values * tensor_scale(scale) if encoding.header else values).movedim(-1, dim))
 
 
-def _fake_dequantize(
-    codes: torch.Tensor, scale: object, format: str, dim: int, tensor_scale: object = None, length: int | None = None
-) -> torch.Tensor:
-    return codes.new_empty(_resized(codes.shape, dim, length), dtype=torch.float32)
+def _fake_dequantize(codes: torch.Tensor, scale: torch.Tensor, format: str, dim: int, spare: int = 0) -> torch.Tensor:
+    return codes.new_empty(_source_shape(codes, format, dim, spare), dtype=torch.float32)
 
 
 quantize_op = define_op("quantize", 1, _run, _fake)
@@ -129,9 +133,6 @@ def _quantize_matrix(
 
 def _assemble(codes: torch.Tensor, scale: torch.Tensor, format: str, shape: Sequence[int], dim: int) -> QuantizedTensor:
     """A tensor of `shape`, from the row copy of a matrix if `dim` is the last, or else from the column copy."""
-    header, whole = Encoding(FORMATS[format]).header, None
-    if header:
-        scale, whole = scale[header:], tensor_scale(scale)[0]
     if dim == len(shape) - 1:
         codes = codes.view(_resized(shape, dim, codes.shape[1]))
     elif dim == 0:
@@ -139,8 +140,9 @@ def _assemble(codes: torch.Tensor, scale: torch.Tensor, format: str, shape: Sequ
     else:
         leading = (shape[dim], *shape[:dim], *shape[dim + 1 :])
         codes = codes.view(_resized(leading, 0, codes.shape[0])).movedim(0, dim).contiguous()
-        scale = scale.view(_scale_shape(leading, format, 0)).movedim(0, dim).flatten()
-    return QuantizedTensor(codes, scale, format, dim, whole, shape[dim] if FORMATS[format].is_fp4 else None)
+        moved = _block_scales(scale, leading, format, 0).movedim(0, dim).flatten()
+        scale = torch.cat((scale[: len(scale) - len(moved)], moved))
+    return QuantizedTensor(codes, scale, format, dim, shape[dim] % 2 if FORMATS[format].is_fp4 else 0)
 
 
 def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_rounding: bool) -> None:
@@ -152,6 +154,8 @@ def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_ro
         raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
     if stochastic_rounding and not format.is_fp4:
         raise ValueError(f"stochastic_rounding must be False for {name}, which is not FP4; got True")
+    if format.is_fp4 and torch.jit.is_tracing():  # a trace would hold only for lengths as odd or even as this one
+        raise NotImplementedError(f"torch.jit.trace cannot record quantizing to {name}; use torch.export")
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension; got a scalar")
     if format.lines > 1 and x.dim() != 2:

@@ -122,6 +122,30 @@ def test_the_mean_gradient_tends_to_that_of_an_unquantized_dy(real_device):
     assert relative_error(draws.mean(0), true) < 1.2 * relative_error(draws[0], true) / 16
 
 
+def test_inference_draws_nothing():
+    x, weight, _, _ = problem("cpu")
+    before = torch.get_rng_state()
+    with torch.inference_mode():
+        gpuopt.mx_linear(x, weight, recipe="nvfp4")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_the_reference_needs_no_subnormals():
+    x = torch.tensor([6.0] + [0.5] * 31)
+    torch.set_flush_denormal(True)
+    try:
+        assert_same(drawn(x, "mxfp4"), x)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_the_tensor_scale_leaves_out_whole_tiles_of_infinity(device):
+    x = torch.ones(128, 256, device=device)
+    x[:64] = float("inf")
+    copy = gpuopt.quantize(x, "nvfp4")
+    assert copy.tensor_scale.item() == pytest.approx(1 / 2688) and copy.dequantize()[64:].isfinite().all()
+
+
 @pytest.mark.parametrize("size", [16, 32])
 def test_the_transform_is_a_signed_hadamard_matrix(size):
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)]) / size**0.5

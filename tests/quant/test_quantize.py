@@ -1,3 +1,5 @@
+import io
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -118,7 +120,7 @@ def test_opcheck(real_device, rows, columns, format):
     x = torch.randn(45, 37, device=real_device).T
     torch.library.opcheck(quantize_op, (x, format, "up", rows, columns))
     copy = gpuopt.quantize(x, format, int(rows))
-    parts = (copy._codes, copy._scale_bytes, format, copy.dim, copy.tensor_scale, copy._length)
+    parts = (copy._codes, copy._scale_bytes, format, copy.dim, copy._spare)
     torch.library.opcheck(dequantize_op, parts)
 
 
@@ -130,6 +132,24 @@ def test_compiles(real_device, format):
 
     x = torch.randn(70, 41, device=real_device, requires_grad=True)
     assert_same(torch.compile(round_trip, fullgraph=True)(x), round_trip(x))
+
+
+@pytest.mark.parametrize("format", BLOCKS)
+def test_a_copy_and_its_parts_can_be_saved(format):
+    copy = gpuopt.quantize(torch.randn(9, 71), format)
+    for saved, read in ((copy, gpuopt.QuantizedTensor.dequantize), ([copy.data, copy.scale, copy.tensor_scale], list)):
+        file = io.BytesIO()
+        torch.save(saved, file)
+        assert_same(read(torch.load(io.BytesIO(file.getvalue()), weights_only=False)), read(saved))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_serves_another_width_or_is_refused():
+    x = torch.randn(9, 33)
+    traced = torch.jit.trace(lambda x: gpuopt.quantize(x, "fp8-1x128").dequantize(), torch.randn(9, 70))
+    assert_same(traced(x), gpuopt.quantize(x, "fp8-1x128").dequantize())
+    with pytest.raises(NotImplementedError, match="cannot record quantizing to mxfp4"):
+        torch.jit.trace(lambda x: gpuopt.quantize(x, "mxfp4").dequantize(), x)
 
 
 @pytest.mark.parametrize(

@@ -93,4 +93,4 @@ def rotate(blocks: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def largest_finite(blocks: tl.tensor) -> tl.tensor:
     """The bits of the largest magnitude, leaving out infinity and NaN: one more binade makes those negative."""
-    return tl.max(magnitude(blocks) + 0x00800000) - 0x00800000
+    return tl.maximum(tl.max(magnitude(blocks) + 0x00800000), 0x00800000) - 0x00800000

@@ -87,7 +87,8 @@ def encode_fp4(x: torch.Tensor, multiplier: torch.Tensor, noise: torch.Tensor | 
             size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
         )
     else:
-        codes = ((size * 2.0**-126).view(torch.int32) + noise) >> 22
+        fixed = torch.where(size < 1, (size * 2**23).round().int(), size.view(torch.int32) - (126 << 23))
+        codes = (fixed + noise) >> 22  # the code, and under it 22 bits of a step
     codes = codes.to(torch.uint8) | (x.signbit().to(torch.uint8) << 3)
     return codes[..., ::2] | (codes[..., 1::2] << 4)
 

@@ -155,6 +155,11 @@ class MXLinearFunction(torch.autograd.Function):
 _apply = bare_apply(MXLinearFunction)
 
 
+def _seed(x: Tensor) -> Tensor | None:
+    """Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks."""
+    return draw_seed(x.device) if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() else None
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
 ) -> Tensor:
@@ -162,8 +167,7 @@ def linear(
     training = is_training()
     copy_x = training and weight.requires_grad and recipe.weight_grad is not None
     copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
-    # Drawn even with gradients off, or a reentrant checkpoint's two passes would give later dropout different masks.
-    seed = draw_seed(x.device) if recipe.stochastic_rounding else None
+    seed = _seed(x) if recipe.stochastic_rounding else None
     if not is_plain_eager(x, weight, bias):
         return forward_op(x, weight, bias, to_text(recipe), dtype, copy_x, copy_weight, seed)[0]
     if not training:
