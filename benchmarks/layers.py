@@ -20,12 +20,6 @@ def _torchao_float8(linear: nn.Linear, recipe: str) -> nn.Module:
     return convert_to_float8_training(nn.Sequential(linear), config=Float8LinearConfig.from_recipe_name(recipe))
 
 
-def _torchao_blockwise(linear: nn.Linear) -> nn.Module:
-    from torchao.prototype.blockwise_fp8_training.linear import Float8BlockwiseLinear
-
-    return Float8BlockwiseLinear.from_float(linear)
-
-
 class _TorchaoEmulatedMX(nn.Module):
     """torchao's MXFP8 as it runs without Blackwell: PyTorch casts, and bf16 products of the decoded values."""
 
@@ -49,7 +43,6 @@ _MAKERS: dict[str, Callable[[nn.Linear], nn.Module]] = {
     "mxfp8, W requantized": partial(gpuopt.MXLinear.from_linear, recipe=gpuopt.Recipe(requantize_weight=True)),
     "torchao tensorwise": partial(_torchao_float8, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao_float8, recipe="rowwise"),
-    "torchao blockwise": _torchao_blockwise,
     "torchao MXFP8 emulated": _TorchaoEmulatedMX,
 }
 

@@ -56,7 +56,7 @@ def linear() -> Iterator[Row]:
 
 def recipes() -> Iterator[Row]:
     """The other recipes, in the same way."""
-    return _compare(FORMATS + ["torchao blockwise", "torchao blockwise, compiled"] * HAS_TORCHAO)
+    return _compare(FORMATS)
 
 
 def _compare(names: list[str]) -> Iterator[Row]:
