@@ -25,6 +25,8 @@ def test_odd_shapes(device, recipe, shape):
 
 @pytest.mark.parametrize("shape", [(7984, 128, 256), (1027, 2880, 2888), (2051, 1001, 2047)], ids=str)
 def test_odd_shapes_of_many_tiles(real_device, recipe, shape):
+    if real_device.type == "cpu" and shape[1] > 128:
+        pytest.skip("the reference has no tiles, and takes seconds at this size")
     assert_linear(*problem(real_device, *shape), recipe)
 
 
