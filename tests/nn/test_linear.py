@@ -24,7 +24,9 @@ def test_same_initialisation_and_state_dict():
     ours.load_state_dict(theirs.state_dict(), strict=True)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-exact", Recipe(input_grad=None), Recipe(weight_grad=None)])
+@pytest.mark.parametrize(
+    "recipe", ["mxfp8-folded", "mxfp8-exact", Recipe(input_grad=None), Recipe(weight_grad=None), "nvfp4", "fp8-block"]
+)
 @pytest.mark.parametrize(
     ("layer_dtype", "x_dtype", "autocast"),
     [
@@ -44,7 +46,7 @@ def test_dtypes_match_nn_linear(real_device, recipe, layer_dtype, x_dtype, autoc
         results.append((y, *torch.autograd.grad(y, (x, layer.weight, layer.bias), dy.to(y))))
     for found, expected in zip(*results, strict=True):
         assert found.dtype == expected.dtype
-        assert relative_error(found, expected) < 0.05
+        assert relative_error(found, expected) < (0.25 if recipe == "nvfp4" else 0.05)
 
 
 UPDATES = {

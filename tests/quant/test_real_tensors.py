@@ -54,11 +54,13 @@ def test_products_on_real_tensors(real_device, captured):
         x, weight, dy = (tensor.to(real_device) for tensor in tensors)
         exact = assert_linear(x, weight, None, dy, "mxfp8-exact")
         folded = assert_linear(x, weight, None, dy, "mxfp8-folded")
+        blocks = run(x, weight, None, dy, "fp8-block")
         true = run(x.double(), weight.double(), None, dy.double(), None, lambda x, w, _, recipe: x @ w.T)
         for product in range(3):
             error = relative_error(exact[product], true[product])
             assert error < 0.1, name
             assert relative_error(folded[product], true[product]) < 1.02 * error, name
+            assert relative_error(blocks[product], true[product]) < 1.02 * error, name
 
 
 if __name__ == "__main__":
