@@ -11,9 +11,11 @@ import gpuopt
 from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, random_matrix
 from gpuopt.quant.cast import cast, draw_seed, reference
 from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.linear.encodings import choose_encodings
 from gpuopt.quant.matmul import matmul
 from gpuopt.quant.operand import Encoding, Operand
-from gpuopt.runtime.device import describe
+from gpuopt.quant.recipe import RECIPES
+from gpuopt.runtime.device import Device, describe
 
 MXFP8 = FORMATS["mxfp8"]
 FOLDED, DECODED = Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
@@ -30,10 +32,11 @@ def _casts() -> dict[str, tuple[float, Encoding, Encoding]]:
             size = 2 + 2 * format.has_tensor_scale + 2 * (1 / format.element.per_byte + scale_bytes)
         found[name] = (size, encoding, encoding)
     for name in ("mxfp4", "nvfp4"):
-        size, plain = found[name][0], replace(found[name][1], for_matmul=True)
-        noisy = replace(plain, stochastic=True)
-        found[f"{name}, X"] = (size, plain, replace(plain, hadamard=True))
-        found[f"{name}, dY"] = (size, noisy, replace(noisy, hadamard=True))
+        size, copies = found[name][0], choose_encodings(Device(), RECIPES[name])
+        for tensor, pair in (("X", (copies.x_rows, copies.x_columns)), ("dY", (copies.dy_rows, copies.dy_columns))):
+            rows, columns = (stages.cast for stages in pair)
+            assert rows is not None and columns is not None
+            found[f"{name}, {tensor}"] = (size, rows, columns)
     return found
 
 

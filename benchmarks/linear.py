@@ -10,8 +10,8 @@ from benchmarks.measure import Row, Work, captured, checked_error, label, random
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
 OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
-FORMATS = ["fp8-block", "mxfp4", "mxfp4-exact", "nvfp4"]
-HOST = ["mxfp8", "mxfp8-exact", *FORMATS, "bf16, compiled", "mxfp8, compiled"]
+OTHER_RECIPES = ["fp8-block", "mxfp4", "mxfp4-exact", "nvfp4"]
+HOST = ["mxfp8", "mxfp8-exact", *OTHER_RECIPES, "bf16, compiled", "mxfp8, compiled"]
 PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
 
 
@@ -56,7 +56,7 @@ def linear() -> Iterator[Row]:
 
 def recipes() -> Iterator[Row]:
     """The other recipes, in the same way."""
-    return _compare(FORMATS)
+    return _compare(OTHER_RECIPES)
 
 
 def _compare(names: list[str]) -> Iterator[Row]:

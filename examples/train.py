@@ -24,13 +24,9 @@ LOGGED_POINTS = 10
 
 @dataclass(frozen=True)
 class Result:
-    losses: dict[int, float]  # held out, after each of these steps
+    loss: float
     tokens_per_second: float
     peak_bytes: int | None
-
-    @property
-    def loss(self) -> float:
-        return self.losses[max(self.losses)]
 
 
 def default_sizes(device: torch.device) -> dict[str, int]:
@@ -152,7 +148,7 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
     losses[args.steps] = held_out_loss(model, held_out, args)
     if args.log is not None:
         save_curve(recipe, losses, args)
-    return Result(losses, rate, peak)
+    return Result(losses[args.steps], rate, peak)
 
 
 def save_curve(recipe: str, losses: dict[int, float], args: argparse.Namespace) -> None:

@@ -19,13 +19,17 @@ from gpuopt.runtime.device import HAS_TRITON, describe
 
 Tensor = torch.Tensor
 _LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
-_FP8_LIMIT, _FP4_LIMIT = 0.08, 0.3  # against the unquantized result
 GPU_SIZES, _CPU_SIZES = (1026, 1296, 2320), (130, 144, 80)  # tokens, in-features, out-features
 _generator = torch.Generator()  # of the inputs alone, so that every device is given the same
 
 
 class Mismatch(Exception):
     """A result is not what its reference gives."""
+
+
+def _quantizing_limit(format: str) -> float:
+    """The relative error allowed against the unquantized result."""
+    return 0.3 if FORMATS[format].is_fp4 else 0.08
 
 
 def _random(*shape: int) -> Tensor:
@@ -72,14 +76,10 @@ def _train(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor
 def _check_format(device: torch.device, shape: tuple[int, int], format: str) -> str:
     x = _random(*shape)
     for found, expected in zip(*(gpuopt.quantize_both(x.to(where), format) for where in (device, "cpu")), strict=True):
-        if not torch.equal(found.dequantize().cpu(), expected.dequantize()):
+        values = found.dequantize().cpu()
+        if not torch.equal(values, expected.dequantize()):
             raise Mismatch(f"the copy along dim {found.dim} differs")
-        _compare(
-            ["the copy"],
-            [found.dequantize().flatten()],
-            [x.flatten()],
-            _FP4_LIMIT if FORMATS[format].is_fp4 else _FP8_LIMIT,
-        )
+        _compare(["the copy"], [values.flatten()], [x.flatten()], _quantizing_limit(format))
     return "equal"
 
 
@@ -118,7 +118,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     for name, recipe in recipes.items():
         assert recipe.forward is not None
         settled = replace(recipe, folded=choose_path(card, recipe, recipe.forward).arithmetic == "folded")
-        limit = _FP4_LIMIT if FORMATS[recipe.forward[0]].is_fp4 else _FP8_LIMIT
+        limit = _quantizing_limit(recipe.forward[0])
         yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)

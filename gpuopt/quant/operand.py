@@ -47,6 +47,10 @@ class Encoding:
         """Bytes before the block scales. They start with two float32: the tensor scale, and the largest magnitude."""
         return 16 if self.format.has_tensor_scale else 0
 
+    def line_bytes(self, length: int) -> int:
+        """How many bytes of codes, or decoded values, are stored for a line of `length` elements."""
+        return _round_up(length, self.padding) // self.format.element.per_byte
+
 
 class Operand(NamedTuple):
     """Codes and one-byte scales are uint8, since compilers mishandle the 8-bit float dtypes at op boundaries.
@@ -59,15 +63,15 @@ class Operand(NamedTuple):
     encoding: Encoding
 
 
-def round_up(size: int, multiple: int) -> int:
+def _round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
 def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
     """How many block scales are stored across the lines, and along each."""
     block, step = encoding.format.block, encoding.scale_step
-    stored = round_up(length, encoding.padding) if encoding.for_matmul else length
-    return round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
+    stored = _round_up(length, encoding.padding) if encoding.for_matmul else length
+    return _round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
 
 
 def extent(copy: Operand) -> tuple[int, int]:
@@ -84,7 +88,7 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     """Room for a copy of matrix x."""
     height, width = x.shape
     lines, length = (width, height) if columns else (height, width)
-    stored = round_up(length, encoding.padding) // encoding.format.element.per_byte
+    stored = encoding.line_bytes(length)
     shape = (stored, lines) if columns and not encoding.for_matmul else (lines, stored)
     data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:

@@ -10,7 +10,7 @@ import torch
 from gpuopt.quant.cast import cast, draw_seed, reference, rules
 from gpuopt.quant.formats import FORMATS, get_format
 from gpuopt.quant.operand import Encoding, Operand, allocate, scale_grid, tensor_scale
-from gpuopt.runtime.checks import FLOAT_DTYPES, check_choice, check_float_tensor
+from gpuopt.runtime.checks import FLOAT_DTYPES, check_choice, check_flag, check_float_tensor
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager
 from gpuopt.runtime.memory import as_matrix
@@ -26,7 +26,7 @@ class QuantizedTensor:
     """
 
     _codes: torch.Tensor
-    _scale_bytes: torch.Tensor  # flat and after any header, as the ops pass it
+    _scale_bytes: torch.Tensor  # any header, then the scales, flat, as the ops pass it
     format: str
     dim: int
     _spare: int = 0  # 1 if the last byte along `dim` holds only one FP4 code
@@ -150,8 +150,7 @@ def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_ro
     format = get_format(name)
     if scale_rounding is not None:
         check_choice(f"scale_rounding for {name}", scale_rounding, format.scale.roundings)
-    if not isinstance(stochastic_rounding, bool):
-        raise TypeError(f"stochastic_rounding must be True or False; got {stochastic_rounding!r}")
+    check_flag("stochastic_rounding", stochastic_rounding)
     if stochastic_rounding and not format.is_fp4:
         raise ValueError(f"stochastic_rounding must be False for {name}, which is not FP4; got True")
     if format.is_fp4 and torch.jit.is_tracing():  # a trace would hold only for lengths as odd or even as this one

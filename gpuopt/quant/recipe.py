@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuopt.quant.formats import FLOAT, FORMATS, Format, get_format
-from gpuopt.runtime.checks import check_choice
+from gpuopt.runtime.checks import check_choice, check_flag
 
 PRODUCTS = ("forward", "input_grad", "weight_grad")
 _FP4_OPTIONS = ("stochastic_rounding", "hadamard")
@@ -47,8 +47,7 @@ class Recipe:
                 raise TypeError(f"{option} must be True, False or None; got {value!r}")
         for option in _FP4_OPTIONS:
             value = getattr(self, option)
-            if not isinstance(value, bool):
-                raise TypeError(f"{option} must be True or False; got {value!r}")
+            check_flag(option, value)
             if value and not any(format.is_fp4 for format in formats):
                 raise ValueError(f"{option} must be False in a recipe with no FP4 format; got True")
         check_choice("scale_rounding", self.scale_rounding, FLOAT.roundings)

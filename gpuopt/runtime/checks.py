@@ -12,6 +12,11 @@ def check_choice(argument: str, value: object, allowed: Collection[str]) -> None
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
 
+def check_flag(argument: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{argument} must be True or False; got {value!r}")
+
+
 def check_float_tensor(argument: str, value: object) -> None:
     """Require a dense, local tensor of a dtype that the kernels read."""
     if not isinstance(value, torch.Tensor):

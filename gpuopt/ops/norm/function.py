@@ -9,7 +9,7 @@ import torch
 from gpuopt.ops.norm.op import normalize
 from gpuopt.runtime.autocast import autocast_devices, is_autocast
 from gpuopt.runtime.autograd import Outputs
-from gpuopt.runtime.checks import check_companion, check_float_tensor
+from gpuopt.runtime.checks import check_companion, check_flag, check_float_tensor
 from gpuopt.runtime.library import refuse_transforms
 
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
@@ -57,8 +57,7 @@ def add_rms_norm(
 def check_options(eps: float | None, round_before_weight: bool, weight_offset: float, has_weight: bool) -> None:
     if eps is not None and not (isinstance(eps, _NUMBERS) and 0 <= eps < math.inf):
         raise ValueError(f"eps must be None or a finite number that is not negative; got {eps!r}")
-    if not isinstance(round_before_weight, bool):
-        raise TypeError(f"round_before_weight must be True or False; got {round_before_weight!r}")
+    check_flag("round_before_weight", round_before_weight)
     if not (isinstance(weight_offset, _NUMBERS) and -math.inf < weight_offset < math.inf):
         raise ValueError(f"weight_offset must be a finite number; got {weight_offset!r}")
     if weight_offset != 0 and not has_weight:

@@ -11,9 +11,9 @@ from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import block_kernels, expand_kernels, kernels
 from gpuopt.quant.cast.block_kernels import Share
 from gpuopt.quant.formats import FLOAT
-from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, round_up
+from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Launch, Tile
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile
 from gpuopt.runtime.memory import empty
 
 
@@ -69,7 +69,7 @@ def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig | BlocksConfi
     return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, registers=128, run=8)
 
 
-def choose_expand(source: Encoding, wanted: Encoding) -> Tile:
+def choose_expand(source: Encoding) -> Tile:
     return Tile(8, 256, warps=4) if not source.format.is_fp4 else Tile(16, 512, warps=4)
 
 
@@ -100,13 +100,13 @@ def _family(encoding: Encoding) -> tuple[object, ...]:
 @functools.lru_cache(PLANS_KEPT)
 def _plan_cast(
     device: Device,
-    dtypes: tuple[torch.dtype, torch.dtype | None, bool],
+    dtypes: Dtypes,
     shape: tuple[int, int],
     strides: tuple[int, int],
     rows: Encoding | None,
     columns: Encoding | None,
 ) -> _CastPlan | None:
-    """None if no one kernel writes both copies. `dtypes`, of x and the sums, ends with whether there is a seed."""
+    """None if no one kernel writes both copies. `dtypes` are those of x, the sums and the seed."""
     if rows is not None and columns is not None and _family(rows) != _family(columns):
         return None
     encoding, scalars, has_sums = rows or columns, [*shape, *strides], dtypes[1] is not None
@@ -132,8 +132,7 @@ def _plan_cast(
     if isinstance(tile, CastConfig):
         kernel, constants["RUN"] = kernels.cast_kernel, tile.run
     else:
-        row_bytes = round_up(shape[1], encoding.padding) // encoding.format.element.per_byte
-        kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, row_bytes]
+        kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, encoding.line_bytes(shape[1])]
         row_share, column_share = tile.shares(shape, strides)
         constants.update(BLOCK=encoding.format.block, ROW_SHARE=row_share, COLUMN_SHARE=column_share)
     write, down = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
@@ -150,7 +149,8 @@ def cast(
     sum_dtype: torch.dtype | None,
     seed: torch.Tensor | None,
 ) -> Copies:
-    plan = _plan_cast(device, (x.dtype, sum_dtype, seed is not None), x.shape, x.stride(), rows, columns)
+    dtypes = (x.dtype, sum_dtype, None if seed is None else seed.dtype)
+    plan = _plan_cast(device, dtypes, x.shape, x.stride(), rows, columns)
     if plan is None:
         return cast(device, x, rows, None, None, seed)[0], *cast(device, x, None, columns, sum_dtype, seed)[1:]
     scanning, write, finish, down, takes_seed = plan
@@ -177,7 +177,7 @@ def cast(
 def _plan_expand(
     device: Device, shape: tuple[int, int], source: Encoding, wanted: Encoding
 ) -> tuple[Launch | None, Launch]:
-    scalars, tile = (shape[0], shape[1] // source.format.block), choose_expand(source, wanted)
+    scalars, tile = (shape[0], shape[1] // source.format.block), choose_expand(source)
     fold = None
     if wanted.folded and not source.folded:
         programs = _FOLD_SCALES.programs(shape[0], 1)

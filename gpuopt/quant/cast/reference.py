@@ -71,9 +71,8 @@ def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor
     count, length = lines.shape
     across, along = scale_grid(count, length, encoding)
     # Padding is quantized like the rest, as zeros.
-    blocks = _as_blocks(
-        F.pad(lines, (0, along * format.block - length, 0, -count % encoding.scale_padding)), format.block
-    )
+    padding = (0, along * format.block - length, 0, -count % encoding.scale_padding)
+    blocks = F.pad(lines, padding).unflatten(-1, (along, format.block))
     if encoding.hadamard:
         blocks = rules.rotate(blocks, x.dtype)
     tensor_largest = _line_maxima(blocks.abs().nan_to_num(0.0, 0.0).flatten()) if format.has_tensor_scale else None

@@ -144,9 +144,10 @@ torch.library.register_autograd(forward_op, _backward, setup_context=_setup_cont
 
 class MXLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *options: Any) -> Tensor:
-        y, x_copy, w_copy = products.forward(x, weight, bias, recipe, *options[:3])
-        _save(ctx, (x, weight, bias), recipe, x_copy, w_copy, options[3])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *rest: Any) -> Tensor:
+        *options, seed = rest
+        y, x_copy, w_copy = products.forward(x, weight, bias, recipe, *options)
+        _save(ctx, (x, weight, bias), recipe, x_copy, w_copy, seed)
         return y
 
     backward = staticmethod(_backward)
