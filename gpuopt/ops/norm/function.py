@@ -12,7 +12,7 @@ from gpuopt.runtime.autograd import Outputs
 from gpuopt.runtime.checks import check_companion, check_flag, check_float_tensor
 from gpuopt.runtime.library import refuse_transforms
 
-_DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
+DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
 _NUMBERS = (float, int, numbers.Real)  # the first two are much quicker to test
 _IN_FLOAT32 = autocast_devices("aten::rms_norm")
 
@@ -85,9 +85,12 @@ def _checked(
     check_options(eps, round_first, offset, weight is not None)
 
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    if round_first:
-        dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
-    elif _IN_FLOAT32 and is_autocast(x, _IN_FLOAT32):
-        dtype = torch.float32
-    eps = _DEFAULT_EPS if eps is None else float(eps)
+    dtype, eps = result_dtype(x, dtype, weight, round_first), DEFAULT_EPS if eps is None else float(eps)
     return normalize(x, residual, weight, len(shape), dtype, eps, float(offset), round_first)
+
+
+def result_dtype(x: torch.Tensor, dtype: torch.dtype, weight: torch.Tensor | None, round_first: bool) -> torch.dtype:
+    """The dtype of the result, where the values to normalize have `dtype` and x's device."""
+    if round_first:
+        return dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    return torch.float32 if _IN_FLOAT32 and is_autocast(x, _IN_FLOAT32) else dtype
