@@ -1,0 +1,95 @@
+"""Giving a module of another library's class a new forward, in place, and taking it away again.
+
+The module keeps its identity, attributes and hooks, and is still an instance of a class with its old name. Libraries
+go by that name: transformers writes it into a checkpoint, and picks the layers to shard or initialise by it.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as modules
+
+
+class Graft(nn.Module):
+    """The base of the mixins that `graft` takes. Each defines `forward`."""
+
+    _original: type[nn.Module]
+    _mixin: type["Graft"]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._original, self._mixin), self.__getstate__()
+
+
+@functools.cache
+def _grafted(original: type[nn.Module], mixin: type[Graft]) -> type[Graft]:
+    shared = mixin.forward
+    # Code of its own, since torch.compile limits how many graphs one piece of code may have.
+    forward: Any = types.FunctionType(shared.__code__.replace(), shared.__globals__, closure=shared.__closure__)
+    forward.__signature__ = inspect.signature(original.forward)
+    members = {"forward": forward, "_original": original, "_mixin": mixin, "__module__": original.__module__}
+    return type(original.__name__, (mixin, original), members)
+
+
+def _blank(original: type[nn.Module], mixin: type[Graft]) -> nn.Module:
+    return object.__new__(_grafted(original, mixin))
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, or the one under it if FSDP has made a class for this module alone."""
+    bases = type(module).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
+
+
+def set_class(module: nn.Module, new: type[nn.Module]) -> None:
+    """Replace `own_class(module)`."""
+    if own_class(module) is not type(module):
+        members = {name: value for name, value in vars(type(module)).items() if name != "forward"}
+        new = type(f"FSDP{new.__name__}", (type(module).__bases__[0], new), members)
+    module.__class__ = new
+
+
+def graft(module: nn.Module, mixin: type[Graft]) -> None:
+    """Put `mixin` in front of the module's class. Its forward has no default arguments, and shows the old signature."""
+    set_class(module, _grafted(own_class(module), mixin))
+
+
+def ungraft(module: nn.Module) -> None:
+    assert isinstance(module, Graft)
+    set_class(module, module._original)
+
+
+def original_forward(module: Any) -> Callable[..., Any]:
+    """The forward that a grafted module had, as a function of `self` and the arguments."""
+    return module._original.forward
+
+
+class StandIn:
+    """A module with some attributes replaced, to pass as `self` to its original forward."""
+
+    forward = None  # transformers' checkpointing wrapper looks this up on the class, to see whether it is the outermost
+
+    def __init__(self, module: nn.Module, **replaced: Any) -> None:
+        self._module, self._replaced = module, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._module, name)
+
+
+def is_unobserved(module: nn.Module) -> bool:
+    """Whether calling the module would run its class's forward and nothing else."""
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_backward_pre_hooks
+        or modules._global_backward_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
