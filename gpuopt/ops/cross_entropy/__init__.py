@@ -1,0 +1,1 @@
+"""An output head and its cross-entropy loss, in chunks of tokens."""

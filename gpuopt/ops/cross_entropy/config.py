@@ -1,0 +1,32 @@
+"""Choosing how many tokens a chunk has, and whose kernels multiply it."""
+
+from dataclasses import dataclass
+
+import torch
+
+_LOGITS_BYTES = 512 * 2**20
+# Each chunk reads and writes the weight's whole float32 gradient. With fewer tokens, that outlasts its matmul.
+_FEWEST_TO_ACCUMULATE = 2048
+_TILE_HEIGHT = 128
+
+
+@dataclass(frozen=True)
+class SweepConfig:
+    tokens: int
+    cublas_products: bool  # the logits, and the gradient of x
+    cublas_sums: bool  # the weight's gradient, which cuBLAS adds to as it multiplies
+
+
+def choose_sweep(
+    sizes: tuple[int, int, int], dtype: torch.dtype, weight_grad: bool, limit: int | None, has_cublas: bool
+) -> SweepConfig:
+    """The fewest chunks, of about equal size, for `sizes` of tokens, features and classes."""
+    tokens, features, classes = sizes
+    if limit is None:
+        limit = _LOGITS_BYTES // (max(classes, 1) * dtype.itemsize)
+        if weight_grad:  # logits the size of the weight add nothing to the peak, as backward makes a tensor that large
+            limit = max(limit, features, _FEWEST_TO_ACCUMULATE)
+        limit = max(limit - limit % _TILE_HEIGHT, _TILE_HEIGHT)
+    chunks = max(-(-tokens // limit), 1)
+    even = max(-(-tokens // chunks), 1)
+    return SweepConfig(min(even + -even % _TILE_HEIGHT, limit), has_cublas and dtype == torch.float32, has_cublas)

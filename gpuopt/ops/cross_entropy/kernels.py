@@ -1,0 +1,110 @@
+"""The cross-entropy kernels. The matmuls around them are in `sweep.py`."""
+
+import triton
+import triton.language as tl
+
+from gpuopt.ops.maths import exp
+from gpuopt.runtime.tiles import remaining, span
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """Near zero, where the exponential form cancels, it is Lambert's continued fraction. The two share a division."""
+    square, decay = x * x, exp(-2.0 * tl.abs(x), PRECISE)
+    near = square < 0.5
+    above = tl.where(near, x * ((square + 105.0) * square + 945.0), tl.where(x < 0.0, decay - 1.0, 1.0 - decay))
+    below = tl.where(near, (15.0 * square + 420.0) * square + 945.0, 1.0 + decay)
+    return tl.div_rn(above, below) if PRECISE else above / below
+
+
+@triton.jit
+def _capped(logits: tl.tensor, cap: tl.tuple, PRECISE: tl.constexpr) -> tl.tuple:
+    """The logits in float32 after any soft cap, given as itself and its inverse, and the cap's slope there."""
+    values, slope = logits.to(tl.float32), 1.0
+    if cap is not None:
+        squashed = _tanh(values * cap[1], PRECISE)
+        values, slope = squashed * cap[0], 1.0 - squashed * squashed
+    return values, slope
+
+
+@triton.jit
+def _addresses(row: tl.tensor, j: tl.tensor, pitch: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """The mask goes by the padded width, which keeps the accesses wide whatever the number of classes."""
+    return row + span(j, WIDTH), tl.arange(0, WIDTH) < remaining(j, pitch, WIDTH)
+
+
+@triton.jit(
+    do_not_specialize=["classes", "ignore_index"], do_not_specialize_on_alignment=["target", "scales", "losses"]
+)
+def cross_entropy_kernel(
+    logits: tl.tensor,
+    target: tl.tensor,
+    scales: tl.tensor,
+    losses: tl.tensor,
+    classes: tl.int64,
+    pitch: tl.int64,
+    ignore_index: tl.int64,
+    smoothing: tl.tensor,
+    cap: tl.tuple,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Read a row of logits; write its loss and, given scales, write its scaled gradient over it.
+
+    A vocabulary does not fit in registers, so the row is read twice: the second time from the end, which is what the
+    cache still has. An ignored row is not read.
+    """
+    PRECISE: tl.constexpr = logits.dtype.element_ty == tl.float32
+    token = tl.program_id(0)
+    row, label = logits + token.to(tl.int64) * pitch, tl.load(target + token)
+    lanes, tiles = tl.arange(0, WIDTH), tl.cdiv(pitch, WIDTH).to(tl.int32)
+    if label == ignore_index:
+        tl.store(losses + token, 0.0)
+        if scales is not None:
+            for j in range(tiles):
+                pointers, stored = _addresses(row, j, pitch, WIDTH)
+                tl.store(pointers, tl.zeros((WIDTH,), logits.dtype.element_ty), stored)
+    else:
+        known = (label >= 0) & (label < classes)
+        picked = _capped(tl.load(row + label, known, 0.0), cap, PRECISE)[0]
+        # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
+        largest = tl.full((), _LOWEST, tl.float32)
+        powers, sums = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+        for j in range(tiles):
+            pointers, stored = _addresses(row, j, pitch, WIDTH)
+            real = lanes < remaining(j, classes, WIDTH)
+            values = _capped(tl.load(pointers, stored, 0.0), cap, PRECISE)[0]
+            if smoothing is not None:
+                sums += tl.where(real, values - picked, 0.0)
+            values = tl.where(real, values, float("-inf"))
+            raised = tl.maximum(largest, tl.max(values, 0))
+            powers = powers * exp(largest - raised, PRECISE) + exp(values - raised, PRECISE)
+            largest = raised
+        total = tl.where(known, tl.sum(powers, 0), float("nan"))
+        loss, floor, peak = tl.log(total) + (largest - picked), 0.0, 1.0
+        if smoothing is not None:
+            floor, peak = tl.div_rn(smoothing, classes.to(tl.float32)), 1.0 - smoothing
+            loss -= floor * tl.sum(sums, 0)
+        tl.store(losses + token, loss)
+
+        if scales is not None:
+            scale, share = tl.load(scales + token), tl.div_rn(1.0, total)
+            for step in range(tiles):
+                j = tiles - 1 - step
+                pointers, stored = _addresses(row, j, pitch, WIDTH)
+                values, slope = _capped(tl.load(pointers, stored, 0.0, eviction_policy="evict_first"), cap, PRECISE)
+                hit = lanes == tl.where(label // WIDTH == j, label % WIDTH, -1).to(tl.int32)
+                grad = (exp(values - largest, PRECISE) * share - tl.where(hit, peak + floor, floor)) * (slope * scale)
+                grad = tl.where(lanes < remaining(j, classes, WIDTH), grad, 0.0)
+                tl.store(pointers, grad, stored, eviction_policy="evict_first")
+
+
+@triton.jit
+def rescale_kernel(
+    source: tl.tensor, scale: tl.tensor, out: tl.tensor, size: tl.int64, inverse_gain: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Read a gradient that the forward made, and the loss's own; write their product, in which zeros stay zeros."""
+    places = span(tl.program_id(0), WIDTH)
+    values = tl.load(source + places, places < size).to(tl.float32)
+    tl.store(out + places, tl.where(values == 0.0, 0.0, values * (tl.load(scale) * inverse_gain)), places < size)
