@@ -1,0 +1,57 @@
+"""Running code on a model, and then putting the model and PyTorch's generators back as they were."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Inside, the model starts with no gradients. Whatever happens to it there is undone on the way out."""
+    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(cards), contextlib.ExitStack() as undo:
+        for module in model.modules():
+            # DDP's attributes mirror its reducer's state, which cannot be wound back with them.
+            if not isinstance(module, nn.parallel.DistributedDataParallel):
+                _keep_attributes(undo, module)
+        for tensor in (*model.parameters(), *model.buffers()):
+            _keep_values(undo, tensor)
+        for parameter in model.parameters():
+            grad = parameter.grad
+            if grad is not None and grad._is_view():  # of a bucket, say, which DDP's next backward writes
+                _keep_values(undo, grad)
+            undo.callback(setattr, parameter, "grad", grad)
+            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+            parameter.grad = None
+        yield
+
+
+def _keep_attributes(undo: contextlib.ExitStack, module: nn.Module) -> None:
+    """The mode, the hooks, which tensors are registered, and any counter or cache that goes with a buffer."""
+    for container in (vars(module), *vars(module).values()):
+        if type(container) in (dict, OrderedDict, list, set):
+            undo.callback(_refill, container, container.copy())
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _keep_values(undo: contextlib.ExitStack, tensor: torch.Tensor) -> None:
+    """The copy is on the host. A version counter would miss writes through `.data`, and could undo none."""
+    if tensor.layout == torch.strided and not tensor.is_meta and not is_traceable_wrapper_subclass(tensor):
+        undo.callback(_write_back, tensor, tensor.data.to("cpu", copy=True))
+
+
+def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    values = values.to(tensor.device)
+    if tensor.shape != values.shape or tensor.dtype != values.dtype:
+        tensor.data = values
+    elif not torch.equal(tensor.data, values):
+        tensor.data.copy_(values)
