@@ -9,7 +9,7 @@ from gpuopt.quant.recipe import PRODUCTS, Recipe
 
 HIGH_PRECISION = Recipe(forward=None, input_grad=None, weight_grad=None)
 
-ERROR_LIMITS = {E4M3: 0.25, E5M2: 0.5, E2M1: 0.75}  # by a product's coarser element
+ERROR_LIMITS = {E4M3: 0.25, E5M2: 0.5, E2M1: 0.9}  # by a product's coarser element
 # On FP8 tensor cores a folded product also carries their accumulator's error, which these must stay above.
 FOLDING_LIMIT = 0.01
 FOLDED_LINE_LIMIT = 0.1

@@ -68,7 +68,7 @@ class Tally:
 
     def add(self, a: Tensor, b: Tensor) -> None:
         """Measure a b^T, a tile at a time. Tiles hold whole lines, so they are quantized as the whole would be."""
-        if self.spoiled or a.numel() == 0 or b.numel() == 0:
+        if self.spoiled:
             return
         lines = max(int(min(TILE_ELEMENTS / a.shape[1], TILE_ELEMENTS**0.5)) // _TILE_LINES, 1) * _TILE_LINES
         if FORMATS[self.formats[0]].has_tensor_scale:  # which a tile would get wrong

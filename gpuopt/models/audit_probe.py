@@ -26,7 +26,11 @@ class Probe:
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor | None:
         x = args[0] if args else next(iter(kwargs.values()))
         if x.is_nested:
-            raise TypeError("audit cannot read a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)")
+            raise TypeError(
+                "audit cannot read a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)"
+            )
+        if x.numel() == 0 or y.numel() == 0:
+            return None
         weight = layer.weight
         assert isinstance(weight, Tensor)
         wants_dw, weight = weight.requires_grad, weight.detach()

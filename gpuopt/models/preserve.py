@@ -19,8 +19,6 @@ def preserved(model: nn.Module) -> Iterator[None]:
             # DDP's attributes mirror its reducer's state, which cannot be wound back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
                 _keep_attributes(undo, module)
-        for tensor in (*model.parameters(), *model.buffers()):
-            _keep_values(undo, tensor)
         for parameter in model.parameters():
             grad = parameter.grad
             if grad is not None and grad._is_view():  # of a bucket, say, which DDP's next backward writes
@@ -28,6 +26,8 @@ def preserved(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, parameter, "grad", grad)
             undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
+        for tensor in (*model.parameters(), *model.buffers()):
+            _keep_values(undo, tensor)
         yield
 
 
@@ -46,12 +46,12 @@ def _refill(container: Any, contents: Any) -> None:
 def _keep_values(undo: contextlib.ExitStack, tensor: torch.Tensor) -> None:
     """The copy is on the host. A version counter would miss writes through `.data`, and could undo none."""
     if tensor.layout == torch.strided and not tensor.is_meta and not is_traceable_wrapper_subclass(tensor):
-        undo.callback(_write_back, tensor, tensor.data.to("cpu", copy=True))
+        undo.callback(_write_back, tensor, tensor.data, tensor.data.to("cpu", copy=True))
 
 
-def _write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    values = values.to(tensor.device)
-    if tensor.shape != values.shape or tensor.dtype != values.dtype:
-        tensor.data = values
-    elif not torch.equal(tensor.data, values):
-        tensor.data.copy_(values)
+def _write_back(tensor: torch.Tensor, memory: torch.Tensor, values: torch.Tensor) -> None:
+    if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+        tensor.data = memory
+    values = values.to(memory.device)
+    if not torch.equal(memory, values):
+        memory.copy_(values)

@@ -108,9 +108,8 @@ def test_tiles_change_no_figure(real_device, monkeypatch, name):
     monkeypatch.setattr(audit_measure, "_multiply", lambda *a: sizes.extend(map(len, a[1:3])) or multiply(*a))
     tiled = audit_one(x, weight, dy, name)
     assert max(sizes) == (160 if name == "nvfp4" else 128)
-    for product in PRODUCTS:
-        for field, value in numbers(whole)["0"][product].items():
-            assert getattr(tiled.layers["0"][product], field) == pytest.approx(value, rel=1e-3, abs=1e-3)
+    noise = 1e-3 if uses_fp8_cores(real_device) else 1e-6
+    torch.testing.assert_close(numbers(tiled), numbers(whole), rtol=1e-3, atol=noise)
 
 
 def test_opposed_scales_run_exact(real_device):
@@ -336,6 +335,7 @@ def test_leaves_no_trace(real_device, ending):
             optimizer.step()
         for parameter in model.parameters() if ending == "update by hand" else ():
             parameter.data -= parameter.grad
+            parameter.data = parameter.data / 2
 
     if ending in ("raises", "optimizer"):
         with pytest.raises((KeyError, ValueError), match="step's own" if ending == "raises" else "called an optimizer"):
