@@ -1,6 +1,7 @@
 """Argument checks. Each names the argument, its value and what is allowed."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -17,8 +18,8 @@ def check_flag(argument: str, value: object) -> None:
         raise TypeError(f"{argument} must be True or False; got {value!r}")
 
 
-def check_float_tensor(argument: str, value: object) -> None:
-    """Require a dense, local tensor of a dtype that the kernels read."""
+def check_float_or_dtensor(argument: str, value: object) -> bool:
+    """Require a dense tensor of a dtype that the kernels read. Returns whether it is a DTensor."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{argument} must be a torch.Tensor; got {type(value).__name__}")
     if value.dtype not in FLOAT_DTYPES:
@@ -27,16 +28,35 @@ def check_float_tensor(argument: str, value: object) -> None:
         nested = "a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)"
         kind = nested if value.is_nested else value.layout
         raise TypeError(f"{argument} must be a dense tensor; got {kind}")
-    # By name, since importing DTensor takes a second and some builds lack it.
-    if type(value).__name__ == "DTensor":
-        raise TypeError(f"{argument} must be a local tensor; got a DTensor. Tensor parallelism is not supported")
+    # By name, since importing DTensor is slow and some builds lack it.
+    return type(value).__name__ == "DTensor"
+
+
+def check_float_tensor(argument: str, value: object) -> None:
+    """Require a dense, local tensor of a dtype that the kernels read."""
+    if check_float_or_dtensor(argument, value):
+        raise TypeError(
+            f"{argument} must be a local tensor; got a DTensor, which this op does not take. "
+            "Pass its to_local() or its full_tensor()"
+        )
+
+
+def _check_same_mesh(argument: str, value: Any, of: str, main: Any) -> None:
+    """Require a DTensor's companion to be one too. PyTorch does not guess how a local tensor is placed either."""
+    if type(main).__name__ != "DTensor":
+        raise TypeError(f"{argument} must be a local tensor, as {of} is; got a DTensor")
+    if type(value).__name__ != "DTensor":
+        raise TypeError(f"{argument} must be a DTensor, as {of} is; got a local tensor")
+    if value.device_mesh != main.device_mesh:
+        raise ValueError(f"{argument} must be on the mesh of {of}, {main.device_mesh}; got {value.device_mesh}")
 
 
 def check_companion(
     argument: str, value: torch.Tensor, of: str, main: torch.Tensor, shape: tuple[int, ...] | None = None
 ) -> None:
     """Require a tensor that a kernel can read beside `main`, the argument called `of`, and of `shape` if given."""
-    check_float_tensor(argument, value)
+    if check_float_or_dtensor(argument, value) or type(main).__name__ == "DTensor":
+        _check_same_mesh(argument, value, of, main)
     if value.device != main.device:
         raise ValueError(f"{argument} must be on the device of {of}, {main.device}; got {value.device}")
     if shape is not None and value.shape != shape:

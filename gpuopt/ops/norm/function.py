@@ -9,7 +9,8 @@ import torch
 from gpuopt.ops.norm.op import normalize
 from gpuopt.runtime.autocast import autocast_devices, is_autocast
 from gpuopt.runtime.autograd import Outputs
-from gpuopt.runtime.checks import check_companion, check_flag, check_float_tensor
+from gpuopt.runtime.checks import check_companion, check_flag, check_float_or_dtensor
+from gpuopt.runtime.dtensor import guarded, map_shards
 from gpuopt.runtime.library import refuse_transforms
 
 DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
@@ -33,8 +34,8 @@ def rms_norm(
             result has that product's dtype.
         weight_offset: Multiply by `weight_offset + weight`, added in float32. Gemma uses 1.
     """
-    check_float_tensor("input", input)
-    return _checked("input", input, None, normalized_shape, weight, eps, round_before_weight, weight_offset)[0]
+    spread = check_float_or_dtensor("input", input)
+    return _checked("input", input, None, normalized_shape, weight, eps, round_before_weight, weight_offset, spread)[0]
 
 
 def add_rms_norm(
@@ -48,9 +49,9 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one kernel. The two tensors must have the same shape."""
-    check_float_tensor("x", x)
+    spread = check_float_or_dtensor("x", x)
     check_companion("residual", residual, "x", x, x.shape)
-    outputs = _checked("x", x, residual, normalized_shape, weight, eps, round_before_weight, weight_offset)
+    outputs = _checked("x", x, residual, normalized_shape, weight, eps, round_before_weight, weight_offset, spread)
     return outputs[0], outputs[1]
 
 
@@ -73,7 +74,9 @@ def _checked(
     eps: float | None,
     round_first: bool,
     offset: float,
+    spread: bool,
 ) -> Outputs:
+    """`spread` says that the tensors are DTensors."""
     refuse_transforms("rms_norm")
     if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) == 0:
         raise TypeError(f"normalized_shape must be a tuple or list of one or more sizes; got {normalized_shape!r}")
@@ -86,6 +89,10 @@ def _checked(
 
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     dtype, eps = result_dtype(x, dtype, weight, round_first), DEFAULT_EPS if eps is None else float(eps)
+    if spread:
+        options, results = (len(shape), dtype, eps, float(offset), round_first), 1 if residual is None else 2
+        y, *total = map_shards(normalize, (x, residual, weight), options, results=results, whole=len(shape))
+        return guarded(y, weight, *(total or [x])), *total
     return normalize(x, residual, weight, len(shape), dtype, eps, float(offset), round_first)
 
 

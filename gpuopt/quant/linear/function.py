@@ -3,9 +3,10 @@
 import torch
 
 from gpuopt.quant.linear.op import linear
+from gpuopt.quant.linear.parallel import parallel_linear
 from gpuopt.quant.recipe import Recipe, get_recipe
 from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.checks import check_companion, check_dtype, check_float_tensor
+from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor
 from gpuopt.runtime.library import refuse_transforms
 
 
@@ -13,6 +14,8 @@ def mx_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, recipe: str | Recipe = "mxfp8"
 ) -> torch.Tensor:
     """`F.linear` with the operands of its forward and backward products quantized as `recipe` says.
+
+    The tensors are all local, or all DTensors on one mesh.
 
     Args:
         x: Input, [..., in_features].
@@ -28,7 +31,7 @@ def checked_linear(
 ) -> torch.Tensor:
     """`mx_linear`, for a caller that knows whether the weight has been gathered from shards."""
     refuse_transforms("mx_linear")
-    check_float_tensor("x", x)
+    run = parallel_linear if check_float_or_dtensor("x", x) else linear
     autocast = autocast_dtype(x)
     _check_parameter("weight", weight, x, autocast)
     if weight.dim() != 2:
@@ -46,7 +49,7 @@ def checked_linear(
         # A saved copy would outlive the gathered weight of every layer at once, or add half to a frozen model.
         requantize = sharded or not weight.requires_grad
     # Under autocast the operands are quantized as they are: rounding them to 16 bits first would only lose.
-    return linear(x, weight, bias, recipe, autocast or x.dtype, requantize)
+    return run(x, weight, bias, recipe, autocast or x.dtype, requantize)
 
 
 def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autocast: torch.dtype | None) -> None:
