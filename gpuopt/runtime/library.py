@@ -19,7 +19,8 @@ def define_op(name: str, version: int, run: Callable[..., Any], fake: Callable[.
     """
     overload = f"{name}.v{version}"
     _library.define(overload + torch.library.infer_schema(run, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(overload, torch.compiler.disable(run), "CompositeExplicitAutograd")
+    # `torch.compiler.disable` would import Dynamo and DTensor along with gpuopt. This waits for the first call.
+    _library.impl(overload, torch._disable_dynamo(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gpuopt::{overload}", fake, lib=_library)
     return getattr(getattr(torch.ops.gpuopt, name), f"v{version}")
 
