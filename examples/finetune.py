@@ -1,0 +1,122 @@
+"""Fine-tune a Hugging Face language model in low precision with the Trainer, then use it without gpuopt."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import corpus
+import torch
+from train import RECIPES, positive
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import gpuopt
+
+DEFAULT_TEXT_BYTES = 2_000_000
+SIZES = {
+    "cpu": {"context": 128, "batch": 2, "steps": 20, "held_out": 16},
+    "cuda": {"context": 512, "batch": 8, "steps": 100, "held_out": 48},
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
+    parser.add_argument("--output", type=Path, default=Path("runs/finetuned"), metavar="FOLDER")
+    parser.add_argument("--recipe", choices=RECIPES, default="mxfp8", help="bf16 converts nothing")
+    parser.add_argument("--device", choices=tuple(SIZES), default="cuda" if torch.cuda.is_available() else "cpu")
+    for size in SIZES["cpu"]:
+        parser.add_argument(f"--{size.replace('_', '-')}", type=positive, help="default: sized for the device")
+    parser.add_argument("--lr", type=float, default=1e-4, help="peak learning rate (default: 1e-4)")
+    parser.add_argument("--prompt", default="def mean(values):", help="for the fine-tuned model to continue")
+    args = parser.parse_args()
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: PyTorch sees no GPU")
+    if not 0 < args.lr < math.inf:
+        parser.error(f"--lr must be positive; got {args.lr}")
+    if args.context == 1:
+        parser.error("--context must be 2 or more; got 1")
+    vars(args).update({size: getattr(args, size) or value for size, value in SIZES[args.device].items()})
+    return args
+
+
+def tokenize(tokenizer: Any, args: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:
+    """Training and held-out sequences of tokens, which share no part of the text."""
+    text = args.data.read_bytes() if args.data else corpus.standard_library()[:DEFAULT_TEXT_BYTES]
+    tokens = tokenizer(text.decode(errors="replace"), add_special_tokens=False, verbose=False).input_ids
+    count, every = len(tokens) // args.context, corpus.HELD_OUT_EVERY
+    if count < every:
+        raise ValueError(
+            f"it has {len(tokens):,} tokens, and a context of {args.context} needs {every * args.context:,}"
+        )
+    sequences = torch.tensor(tokens[: count * args.context]).view(count, args.context)
+    held_out = torch.arange(count) % every == every - 1
+    return sequences[~held_out], sequences[held_out][:: math.ceil(count // every / args.held_out)]
+
+
+def dataset(sequences: torch.Tensor) -> torch.utils.data.Dataset:
+    return torch.utils.data.StackDataset(input_ids=sequences, labels=sequences)  # type: ignore[arg-type]
+
+
+def make_trainer(model: torch.nn.Module, train: torch.Tensor, held_out: torch.Tensor, args: argparse.Namespace) -> Any:
+    options = TrainingArguments(
+        output_dir=str(args.output),
+        max_steps=args.steps,
+        per_device_train_batch_size=args.batch,
+        per_device_eval_batch_size=args.batch,
+        learning_rate=args.lr,
+        warmup_steps=args.steps // 10,
+        logging_steps=max(args.steps // 5, 1),
+        use_cpu=args.device == "cpu",
+        bf16=args.device == "cuda",  # autocast over float32 weights; most CPUs are slow in bfloat16
+        save_strategy="no",
+        report_to="none",
+    )
+    return Trainer(model, options, train_dataset=dataset(train), eval_dataset=dataset(held_out))
+
+
+def continue_prompt(args: argparse.Namespace) -> str:
+    """The saved model is an ordinary one: nothing here uses gpuopt."""
+    tokenizer = AutoTokenizer.from_pretrained(args.output)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.output)
+    prompt = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(args.device)
+    tokens = model.to(args.device).generate(**prompt, max_new_tokens=32, do_sample=False, use_cache=True)
+    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+
+def main() -> None:
+    args = parse()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load {args.model}: {error}")
+    try:
+        train, held_out = tokenize(tokenizer, args)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot train on {args.data or 'the standard library'}: {getattr(error, 'strerror', error)}")
+
+    trainer = make_trainer(model, train, held_out, args)
+    losses = {"as loaded": trainer.evaluate()["eval_loss"]}
+    if args.recipe != "bf16":
+        print(gpuopt.convert(model, args.recipe))
+        losses["converted"] = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    losses["fine-tuned"] = trainer.evaluate()["eval_loss"]
+    trainer.save_model()
+    if not trainer.is_world_process_zero():
+        return
+    tokenizer.save_pretrained(args.output)
+
+    text = continue_prompt(args)
+    print(f"\nHeld-out loss over {len(held_out)} sequences of {args.context} tokens")
+    for stage, loss in losses.items():
+        print(f"  {stage:12}{loss:8.4f}{loss / losses['as loaded'] - 1:+9.2%}")
+    print(f"\nSaved in {args.output}. Reloaded without gpuopt, it writes:\n\n{text}")
+
+
+if __name__ == "__main__":
+    main()
