@@ -1,12 +1,18 @@
 """Fused Triton ops for training, in block-scaled low precision and in high precision."""
 
+from gpuopt.models.audit import audit
+from gpuopt.models.audit_report import AuditReport
+from gpuopt.models.changes import revert
 from gpuopt.models.convert import convert
 from gpuopt.models.report import Report
+from gpuopt.models.reuse import reuse_weights
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.linear import MXLinear
+from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import RMSNorm
 from gpuopt.nn.tiled import TiledLinear
 from gpuopt.ops.activation.function import gelu, swiglu
+from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.ops.matmul.function import matmul
 from gpuopt.ops.norm.function import add_rms_norm, rms_norm
 from gpuopt.ops.softmax.function import softmax
@@ -18,6 +24,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GELU",
+    "MXMLP",
+    "AuditReport",
     "MXLinear",
     "QuantizedTensor",
     "RMSNorm",
@@ -27,12 +35,16 @@ __all__ = [
     "SwiGLU",
     "TiledLinear",
     "add_rms_norm",
+    "audit",
     "convert",
     "gelu",
+    "linear_cross_entropy",
     "matmul",
     "mx_linear",
     "quantize",
     "quantize_both",
+    "reuse_weights",
+    "revert",
     "rms_norm",
     "softmax",
     "swiglu",

@@ -88,6 +88,19 @@ def row_ops():
         y.backward(y.new_empty(y.shape))
 
 
+def losses():
+    target = torch.empty(4096, dtype=torch.long, device="meta")
+    for classes, options in ((1000, {}), (50257, {}), (262144, {"softcap": 30.0, "label_smoothing": 0.1})):
+        gpuopt.linear_cross_entropy(leaf(4096, 1024), leaf(classes, 1024), target, **options).backward()
+
+
+def fused_nodes():
+    for recipe in ("mxfp8-folded", "mxfp8-exact"):
+        norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
+        y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.bfloat16, norm=norm, recipe=recipe)(leaf(8192, 4096))
+        y.backward(torch.empty_like(y))
+
+
 def tiled_matmuls(capability):
     """Each config that the card can be given, with an epilogue and a split tail."""
     card = device.describe(torch.device("meta"))
@@ -136,6 +149,8 @@ def main(capability):
         x = torch.empty(256, 512, device="meta", dtype=torch.bfloat16)
         gpuopt.quantize_both(x, format, scale_rounding=rounding)
     row_ops()
+    losses()
+    fused_nodes()
     tiled_matmuls(capability)
     print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 

@@ -1,15 +1,22 @@
-"""`convert`: turning a model's Linears into MXLinears."""
+"""`convert`: turning a model's Linears into MXLinears, and fusing what surrounds them."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import cast
+from functools import partial
+from typing import Any
 
 from torch import nn
 
-from gpuopt.models.report import Report, summarize
-from gpuopt.models.survey import find_heads, find_linears, obstacle
-from gpuopt.nn.linear import MXLinear, path_of
+from gpuopt.models import fusing
+from gpuopt.models.changes import become, on_revert
+from gpuopt.models.checkpoints import checkpoint_blocks
+from gpuopt.models.leaves import Conv1DGraft
+from gpuopt.models.loss import find_causal_models, fuse_loss
+from gpuopt.models.report import Report, make_report, summarize
+from gpuopt.models.survey import Linears, check_model, features_of, find_heads, find_linears, find_stacks, obstacle
+from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import Recipe, get_recipe
+from gpuopt.runtime.checks import check_flag
 
 
 def convert(
@@ -17,80 +24,114 @@ def convert(
     recipe: str | Recipe = "mxfp8",
     *,
     skip: str | Iterable[str] = (),
+    fuse: bool = True,
+    fused_loss: bool = False,
     min_features: int = 0,
     include_head: bool = False,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    checkpoint: bool = False,
 ) -> Report:
-    """Turn the model's `nn.Linear`s into `MXLinear`s, in place.
+    """Turn the model's `nn.Linear`s into `MXLinear`s, in place, and likewise GPT-2's `Conv1D`s. `revert` undoes it.
 
-    Each layer stays the same object, so its Parameters, ties, hooks and mode are kept, and an optimizer built
+    Each module stays the same object, so its Parameters, ties, hooks and mode are kept, and an optimizer built
     earlier goes on working. If this raises, the model is unchanged.
 
     Args:
         model: Any module, or a single Linear.
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
-        skip: `fnmatch` patterns on qualified names. Matching a module skips every Linear inside it.
+        skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
+        fuse: Also swap RMSNorms and GELUs, and let known parents run their children as one autograd node.
+        fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
         min_features: Layers with fewer input or output features than this are skipped.
         include_head: Convert the output head too. It is the layer that quantizing harms most.
+        keep_first: Leave this many blocks at the start of each stack alone.
+        keep_last: Likewise at the end.
+        checkpoint: Run each block again in backward, and save only its inputs.
 
     Raises:
-        ValueError: A pattern skips no Linear, or no Linear is left to convert.
+        ValueError: A pattern skips no Linear, no Linear is left to convert, or an option finds nothing to act on.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
-    if not isinstance(min_features, int) or min_features < 0:
-        raise ValueError(f"min_features must be an integer, 0 or more; got {min_features!r}")
+    check_model(model)
+    for argument, count in (("min_features", min_features), ("keep_first", keep_first), ("keep_last", keep_last)):
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"{argument} must be an integer, 0 or more; got {count!r}")
+    for argument, flag in (("fuse", fuse), ("fused_loss", fused_loss), ("checkpoint", checkpoint)):
+        check_flag(argument, flag)
+    if fused_loss and include_head:
+        raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
     recipe = get_recipe(recipe)
     linears = find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
-    matched = _match(skip, linears)
+    stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
+    spared = _kept(stacks, keep_first, keep_last) | _match(skip, model, linears)
     heads = find_heads(model, linears)
 
     chosen, skipped = [], {}
     for linear, names in linears.items():
-        reason = obstacle(linear, names) or matched.get(linear)
+        reason = obstacle(linear, names) or spared.get(linear)
         if reason is None and linear in heads and not include_head:
             reason = "the output head (include_head=True converts it)"
-        if reason is None and min(linear.in_features, linear.out_features) < min_features:
+        if reason is None and min(features_of(linear)) < min_features:
             reason = f"narrower than min_features={min_features}"
         if reason is None:
-            chosen.append(cast(MXLinear, linear))
+            chosen.append(linear)
         else:
             skipped[names[0]] = reason
     if not chosen:
-        problem = "model has nothing to convert: only nn.Linear can be (not Conv1D), and every one is skipped."
-        raise ValueError("\n".join([problem, *summarize(skipped)]))
+        raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
+    causal_models = find_causal_models(model) if fused_loss else []
+    others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
+    leaves, unfused = fusing.choose_leaves(others)
 
     for layer in chosen:
-        layer.__class__ = MXLinear
-        layer.recipe = recipe
+        become(layer, MXLinear if isinstance(layer, nn.Linear) else Conv1DGraft, _recipe=recipe)
+    for change in leaves.values():
+        change()
+    fusing.graft_parents(others)
     _disable_encoder_fast_paths(model)
-    return Report(
-        converted={linears[layer][0]: path_of(layer) for layer in chosen},
-        skipped=skipped,
-        heads=tuple(linears[head][0] for head in heads),
-        converted_parameters=_count_parameters(nn.ModuleList(chosen)),
-        total_parameters=_count_parameters(model),
-    )
+    for causal_model in causal_models:
+        fuse_loss(causal_model)
+    if checkpoint:
+        checkpoint_blocks(model, [block for stack in stacks for block in stack])
+    converted = {linears[layer][0]: layer for layer in chosen}
+    return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(leaves), unfused)
 
 
-def _count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+def _stacks(model: nn.Module) -> list[list[nn.Module]]:
+    stacks = find_stacks(model)
+    if not stacks:
+        raise ValueError(
+            "keep_first, keep_last and checkpoint need blocks: modules of one class that hold Linears, side by side in "
+            f"an nn.ModuleList, nn.ModuleDict or nn.Sequential; got a {type(model).__name__} with none"
+        )
+    return stacks
 
 
-def _match(skip: str | Iterable[str], linears: dict[nn.Linear, list[str]]) -> dict[nn.Linear, str]:
-    """The Linears that `skip` names, directly or through a module that holds them, each with its reason."""
+def _kept(stacks: list[list[nn.Module]], first: int, last: int) -> dict[nn.Module, str]:
+    return {
+        module: f"keep_first={first}" if index < first else f"keep_last={last}"
+        for stack in stacks
+        for index, block in enumerate(stack)
+        if index < first or index >= len(stack) - last
+        for module in block.modules()
+    }
+
+
+def _match(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dict[nn.Module, str]:
+    """The modules that `skip` names, directly or through a module that holds them, each with its reason."""
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    matched: dict[nn.Linear, str] = {}
+    matched: dict[nn.Module, str] = {}
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"skip must hold fnmatch patterns as strings; got {pattern!r}")
         hits = [
-            linear
-            for linear, names in linears.items()
-            if any(fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*") for name in names)
+            module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
         ]
-        if not hits:
+        if not any(module in linears for module in hits):
             known = summarize({names[0]: "The Linears are" for names in linears.values()})[0].strip()
             raise ValueError(f"skip pattern {pattern!r} matches no Linear. {known}")
         matched = dict.fromkeys(hits, f"matches {pattern!r}") | matched
@@ -108,6 +149,15 @@ def _disable_encoder_fast_paths(model: nn.Module) -> None:
             continue
         layers = [child for child in module.modules() if isinstance(child, MXLinear)]
         if layers and isinstance(module, nn.TransformerEncoder):
+            on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
             module.use_nested_tensor = False
         elif layers and _stay_on_slow_path not in layers[0]._forward_pre_hooks.values():
-            layers[0].register_forward_pre_hook(_stay_on_slow_path)
+            on_revert(layers[0], partial(_remove_hook, layers[0].register_forward_pre_hook(_stay_on_slow_path).id))
+
+
+def _use_nested_tensor(use: bool, encoder: Any) -> None:
+    encoder.use_nested_tensor = use
+
+
+def _remove_hook(key: int, layer: nn.Module) -> None:
+    layer._forward_pre_hooks.pop(key, None)

@@ -1,21 +1,59 @@
-"""Finding a model's Linears and its output head, and telling which Linears can be converted. Nothing is changed."""
+"""Finding a model's Linears, blocks and output head, and telling which Linears can be converted. Nothing is changed.
+
+A Linear here is an `nn.Linear` or transformers' `Conv1D`.
+"""
+
+from typing import Any
 
 import torch
 from torch import nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from gpuopt.nn.linear import MXLinear
+from gpuopt.models.known import transformers_name
+from gpuopt.nn.graft import own_class
+from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES
 
+Linears = dict[Any, list[str]]
 
-def find_linears(model: nn.Module) -> dict[nn.Linear, list[str]]:
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in type(module).mro())
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def features_of(linear: Any) -> tuple[int, int]:
+    """How many it reads, and how many it writes."""
+    return tuple(linear.weight.shape) if is_conv1d(linear) else (linear.in_features, linear.out_features)
+
+
+def find_linears(model: nn.Module) -> Linears:
     """Every Linear in the order of registration, with all the names that it is registered under."""
-    found: dict[nn.Linear, list[str]] = {}
+    found: Linears = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if _is_linear(module):
             found.setdefault(module, []).append(name)
     return found
+
+
+def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
+    """The outermost stacks of blocks: modules of one class that hold Linears, side by side in a container."""
+    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+        blocks = [child for child in module.children() if not _is_linear(child) and find_linears(child)]
+        several = len(blocks) > 1 or not isinstance(module, nn.Sequential)
+        alike = len({own_class(block).__name__ for block in blocks}) == 1
+        if several and alike and not isinstance(blocks[0], nn.ModuleList | nn.ModuleDict):  # those are never called
+            return [blocks]
+    return [stack for child in module.children() for stack in find_stacks(child)]
 
 
 def _is_adapter(names: list[str]) -> bool:
@@ -31,7 +69,7 @@ def _declared_heads(module: nn.Module) -> set[nn.Module]:
     return {head for child in module.children() for head in _declared_heads(child)}
 
 
-def find_heads(model: nn.Module, linears: dict[nn.Linear, list[str]]) -> list[nn.Linear]:
+def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
     """The output heads: those declared, else any tied to an Embedding, else the last of several Linears."""
     candidates = [linear for linear, names in linears.items() if not _is_adapter(names)]
     declared = _declared_heads(model)
@@ -44,19 +82,19 @@ def find_heads(model: nn.Module, linears: dict[nn.Linear, list[str]]) -> list[nn
     return tied or (candidates[-1:] if len(candidates) > 1 else [])
 
 
-def _is_ordinary(linear: nn.Linear) -> bool:
-    """Whether the layer's forward will see a plain weight. FSDP gathers its shards into one first."""
-    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor)
+def _is_ordinary(linear: Any) -> bool:
+    """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
+    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or type(linear.weight).__name__ == "DTensor"
     return plain or getattr(linear, "_is_fsdp_managed_module", False)
 
 
-def obstacle(linear: nn.Linear, names: list[str]) -> str | None:
+def obstacle(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot become an MXLinear, or None if it can."""
-    if isinstance(linear, MXLinear):
+    if isinstance(linear, Quantized):
         return "already an MXLinear (assign to its recipe to change it)"
     if isinstance(linear, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it"
-    if type(linear) is not nn.Linear:
+    if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
         return f"a subclass with its own behaviour ({type(linear).__name__})"
     if "forward" in vars(linear):
         return "its forward has been replaced"

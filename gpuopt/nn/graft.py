@@ -25,7 +25,7 @@ class Graft(nn.Module):
 
 
 @functools.cache
-def _grafted(original: type[nn.Module], mixin: type[Graft]) -> type[Graft]:
+def _grafted(original: Any, mixin: Any) -> type[Graft]:
     shared = mixin.forward
     # Code of its own, since torch.compile limits how many graphs one piece of code may have.
     forward: Any = types.FunctionType(shared.__code__.replace(), shared.__globals__, closure=shared.__closure__)
@@ -34,7 +34,7 @@ def _grafted(original: type[nn.Module], mixin: type[Graft]) -> type[Graft]:
     return type(original.__name__, (mixin, original), members)
 
 
-def _blank(original: type[nn.Module], mixin: type[Graft]) -> nn.Module:
+def _blank(original: Any, mixin: Any) -> nn.Module:
     return object.__new__(_grafted(original, mixin))
 
 
@@ -54,7 +54,7 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
 
 def graft(module: nn.Module, mixin: type[Graft]) -> None:
     """Put `mixin` in front of the module's class. Its forward has no default arguments, and shows the old signature."""
-    set_class(module, _grafted(own_class(module), mixin))
+    set_class(module, _grafted(own_class(module), mixin))  # type: ignore[arg-type]
 
 
 def ungraft(module: nn.Module) -> None:

@@ -1,15 +1,96 @@
-"""`MXLinear`."""
+"""`MXLinear`, and what it shares with other layers that multiply in a block-scaled format."""
+
+from typing import Any
 
 import torch
 from torch import nn
 
+from gpuopt.quant.fused.function import Member, try_fused
+from gpuopt.quant.fused.passes import quantize_weight
 from gpuopt.quant.linear.function import checked_linear
 from gpuopt.quant.path import describe_paths
-from gpuopt.quant.recipe import Recipe, get_recipe, recipe_label
+from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
 from gpuopt.runtime.device import describe
+from gpuopt.runtime.memory import is_local_float
 
 
-class MXLinear(nn.Linear):
+def _fingerprint(weight: torch.Tensor) -> tuple[int, int]:
+    """What most changes to a weight move. Fused optimizers and writes through `.data` do not."""
+    return weight.data_ptr(), weight._version
+
+
+class _Copies:
+    """A weight's quantized copies."""
+
+    def __init__(self, parts: tuple[torch.Tensor, ...], weight: torch.Tensor) -> None:
+        self.parts, self.weight, self.fingerprint = parts, weight, _fingerprint(weight)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # nothing would drop them from a copy of the layer
+
+
+class Quantized(nn.Module):
+    """A layer with a `weight`, a `bias` and a recipe."""
+
+    weight: torch.Tensor
+    bias: Any
+    _is_fsdp_managed_module = False  # FSDP sets this on every module whose parameters it shards
+    _copies: _Copies | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        """The layer's recipe. Assign a name or a `Recipe` to change it."""
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: str | Recipe) -> None:
+        self._recipe = get_recipe(recipe)
+        self._drop_copies()
+
+    def _matrix(self) -> torch.Tensor:
+        """The weight as [out_features, in_features]."""
+        return self.weight
+
+    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if self._copies is not None:
+            outputs = try_fused(x, [self._member()])
+            if outputs is not None:
+                return outputs[0]
+        return checked_linear(x, self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module)
+
+    def _member(self) -> Member:
+        copies = self._copies
+        reused: tuple[torch.Tensor, ...] = ()
+        if copies is not None and copies.weight is self.weight:
+            is_fresh = torch.compiler.is_compiling() or copies.fingerprint == _fingerprint(self.weight)
+            reused = copies.parts if is_fresh else ()
+        return Member(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, reused)
+
+    def _can_keep_copies(self) -> bool:
+        weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call
+        if weight is None or self._is_fsdp_managed_module or not is_local_float(weight):
+            return False
+        return quantizes_all(self._recipe) and weight.dim() == 2 and not (weight.is_meta or weight.is_inference())
+
+    def _keep_copies(self) -> None:
+        self._copies = _Copies(quantize_weight(self._matrix(), self._recipe), self.weight)
+
+    def _drop_copies(self) -> None:
+        vars(self).pop("_copies", None)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._drop_copies()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._drop_copies()
+        return super()._apply(*args, **kwargs)
+
+    def _arithmetic(self) -> str:
+        return f"recipe={recipe_label(self._recipe)}, path={path_of(self)}"
+
+
+class MXLinear(Quantized, nn.Linear):
     """An `nn.Linear` whose forward and backward products run in a block-scaled format.
 
     Parameters, initialisation and `state_dict` are those of `nn.Linear`, and stay in high precision.
@@ -17,8 +98,6 @@ class MXLinear(nn.Linear):
     Args:
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
     """
-
-    _is_fsdp_managed_module = False  # FSDP sets this on every module whose parameters it shards
 
     def __init__(
         self,
@@ -45,23 +124,14 @@ class MXLinear(nn.Linear):
         layer.weight, layer.bias = linear.weight, linear.bias
         return layer.train(linear.training)
 
-    @property
-    def recipe(self) -> Recipe:
-        """The layer's recipe. Assign a name or a `Recipe` to change it."""
-        return self._recipe
-
-    @recipe.setter
-    def recipe(self, recipe: str | Recipe) -> None:
-        self._recipe = get_recipe(recipe)
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return checked_linear(input, self.weight, self.bias, self._recipe, self._is_fsdp_managed_module)
+        return self._multiply(input)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={recipe_label(self._recipe)}, path={path_of(self)}"
+        return f"{super().extra_repr()}, {self._arithmetic()}"
 
 
-def path_of(layer: MXLinear) -> str:
+def path_of(layer: Quantized) -> str:
     """The arithmetic that the layer gets on the device where its weight now is."""
     if layer.weight.is_meta:
         return "undecided (meta device)"

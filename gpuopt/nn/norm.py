@@ -5,10 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from gpuopt.ops.norm.function import check_options, rms_norm
+from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype, rms_norm
+from gpuopt.quant.fused.plan import Norm
 
 
-class RMSNorm(nn.RMSNorm):
+class FusableNorm(nn.Module):
+    def _fused_form(self, x: torch.Tensor) -> tuple[torch.Tensor | None, Norm] | None:
+        """The weight and the options with which a fused node does the same to x, if it can."""
+        raise NotImplementedError
+
+
+class RMSNorm(FusableNorm, nn.RMSNorm):
     """An `nn.RMSNorm` whose forward is one kernel, and saves only its input and one float32 for each row.
 
     Args:
@@ -44,6 +51,13 @@ class RMSNorm(nn.RMSNorm):
             round_before_weight=self.round_before_weight,
             weight_offset=self.weight_offset,
         )
+
+    def _fused_form(self, x: torch.Tensor) -> tuple[torch.Tensor | None, Norm] | None:
+        if tuple(self.normalized_shape) != tuple(x.shape[-1:]):
+            return None
+        dtype = result_dtype(x, x.dtype, self.weight, self.round_before_weight)
+        eps = DEFAULT_EPS if self.eps is None else float(self.eps)
+        return self.weight, Norm(dtype, eps, float(self.weight_offset), self.round_before_weight)
 
     def extra_repr(self) -> str:
         options = {"round_before_weight": self.round_before_weight, "weight_offset": self.weight_offset}

@@ -1,5 +1,6 @@
 """A quantized copy of a matrix, as casts write it and matmuls read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +62,11 @@ class Operand(NamedTuple):
     data: torch.Tensor
     scale: torch.Tensor | None  # once decoded, only a tensor scale is still needed
     encoding: Encoding
+
+
+def parts_of(copies: Iterable[Operand | None]) -> list[torch.Tensor | None]:
+    """The codes and the scales of each copy in turn."""
+    return [part for copy in copies for part in ((None, None) if copy is None else copy[:2])]
 
 
 def _round_up(size: int, multiple: int) -> int:

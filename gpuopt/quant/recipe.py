@@ -98,6 +98,15 @@ def get_recipe(recipe: str | Recipe) -> Recipe:
     return RECIPES[recipe]
 
 
+def quantizes_all(recipe: Recipe) -> bool:
+    return recipe.forward is not None and recipe.input_grad is not None and recipe.weight_grad is not None
+
+
+def requantizes(recipe: Recipe, sharded: bool, trained: bool) -> bool:
+    """A saved copy of W would outlive the gathered weight of every layer at once, or add half to a frozen model."""
+    return sharded or not trained if recipe.requantize_weight is None else recipe.requantize_weight
+
+
 def recipe_label(recipe: Recipe) -> str:
     """The recipe as a user would write it: its name if it has one."""
     return next((repr(name) for name, named in RECIPES.items() if named == recipe), repr(recipe))

@@ -18,13 +18,18 @@ Outputs = Sequence[Any]
 Function = Callable[..., Outputs]
 
 
+def placeholders(like: torch.Tensor, tensors: Outputs) -> list[torch.Tensor]:
+    """The tensors, with an empty one in place of each None, which an op cannot return."""
+    return [like.new_empty(0, dtype=torch.uint8) if tensor is None else tensor for tensor in tensors]
+
+
 def _register(name: str, version: int, run: Function, allocate: Function) -> tuple[torch._ops.OpOverload, int]:
     """The op, and how many tensors it takes."""
     signature = inspect.signature(run).replace(return_annotation=list[torch.Tensor])
 
     def with_placeholders(function: Function) -> Function:
         def call(*inputs: Any) -> Outputs:
-            return [inputs[0].new_empty(0, dtype=torch.uint8) if out is None else out for out in function(*inputs)]
+            return placeholders(inputs[0], function(*inputs))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call

@@ -29,6 +29,9 @@ def test_converts_all_but_the_head_and_says_so():
         "Converted 4 of 5 Linear layers, holding 72.1% of the parameters.",
         "  converted, folded (PyTorch reference): blocks.*.up (x2), blocks.*.down (x2)",
         "  skipped, the output head (include_head=True converts it): head",
+        "  fused, GELU: blocks.*.act (x2)",
+        "  fused, Linear > gelu > Linear: blocks.* (x2)",
+        "  too small to gain speed: blocks.*.up (x2), blocks.*.down (x2)",
         "  output head: head",
     ]
 

@@ -55,7 +55,9 @@ def test_compiles(capability):
             assert all(("tf32" in name) == bool(kernel["tf32"]) for name in kernel["mma"]), kernel
         if kernel["name"] in ("plain_fp8_kernel", "tiled_matmul_kernel"):
             assert kernel["adds_in_loop"] == ("fp8" in kernel["name"]), kernel  # partial sums move to float32
-        if kernel["name"].startswith(("line_scales", "cast", "fold_strips", "rms_norm", "activation")):
+        if kernel["name"].startswith(
+            ("line_scales", "cast", "fold_strips", "rms_norm", "activation", "fused", "cross", "rescale")
+        ):
             assert kernel["wide_loads"], kernel
     for name in ("softmax_kernel", "softmax_backward_kernel"):  # also compiled for rows that are not aligned
         assert any(kernel["wide_loads"] for kernel in named[name]), name

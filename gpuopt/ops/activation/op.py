@@ -25,7 +25,7 @@ def _allocate(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> O
     return (_like(x, bias),)
 
 
-def _run(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> Outputs:
+def run(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> Outputs:
     outputs, device = _allocate(x, up, bias, kind), describe(x.device)
     (launcher.forward if device.has_kernels else reference.forward)(device, kind, x, up, bias, *outputs)
     return outputs
@@ -43,7 +43,7 @@ def _allocate_backward(
     return _like(x, bias), None if up is None else _like(x, bias), dbias
 
 
-def _run_backward(dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool) -> Outputs:
+def run_backward(dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool) -> Outputs:
     grads, device = _allocate_backward(dy, x, up, bias, kind, bias_grad), describe(x.device)
     pull_back(device, kind, dy, x, up, bias, *grads)
     return grads
@@ -58,5 +58,5 @@ def _gradients(ctx: Any, dy: Tensor) -> Outputs:
     return _backward(dy, *ctx.saved_tensors, ctx.kind, ctx.needs_input_grad[2])
 
 
-_backward = define_backward("activation", 1, _run_backward, _allocate_backward)
-activate = define_forward("activation", 1, _run, _allocate, _save, _gradients)
+_backward = define_backward("activation", 1, run_backward, _allocate_backward)
+activate = define_forward("activation", 1, run, _allocate, _save, _gradients)

@@ -22,6 +22,29 @@ def _weighted(
 
 
 @triton.jit
+def inverse_of(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(_mean(squares, width) + eps)
+
+
+@triton.jit
+def normalize(
+    tile: tl.tensor,
+    inverse: tl.tensor,
+    weight: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    SOURCE: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
+) -> tl.tensor:
+    """The result in float32, from a tile whose dtype in memory is SOURCE."""
+    normed = tile * inverse[:, None]
+    if ROUND_FIRST:
+        normed = normed.to(SOURCE).to(tl.float32)
+    return _weighted(normed, weight, columns, width, OFFSET)
+
+
+@triton.jit
 def _read(sources: tl.tuple, total: tl.tensor, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple) -> tl.tensor:
     """The values to normalize: x, or its sum with the residual as that is stored."""
     present = inside(rows, columns, shape[0], shape[1])
@@ -65,7 +88,8 @@ def rms_norm_kernel(
         for j in range(tiles):
             part = _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
             squares += part * part
-    inverse = tl.rsqrt(_mean(squares, width) + eps)
+    inverse = inverse_of(squares, width, eps)
+    SOURCE: tl.constexpr = (x if total is None else total).dtype.element_ty
 
     for j in range(tiles):
         columns = span(tiles - 1 - j, WIDTH)
@@ -74,10 +98,7 @@ def rms_norm_kernel(
         else:
             tile = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
         places, present = offsets(rows, columns, width, 1), inside(rows, columns, height, width)
-        normed = tile * inverse[:, None]
-        if ROUND_FIRST:
-            normed = normed.to((x if total is None else total).dtype.element_ty).to(tl.float32)
-        tl.store(y + places, _weighted(normed, weight, columns, width, OFFSET), present)
+        tl.store(y + places, normalize(tile, inverse, weight, columns, width, SOURCE, OFFSET, ROUND_FIRST), present)
         if total is not None:
             tl.store(total + places, tile, present)
     tl.store(inverse_rms + rows, inverse, rows < height)

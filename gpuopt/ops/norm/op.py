@@ -36,7 +36,7 @@ def _allocate(x: Tensor, residual: Tensor | None, _: Tensor | None, dims: int, d
     return _outputs(x, residual, math.prod(x.shape[:-dims]), dtype)
 
 
-def _run(
+def run(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -60,7 +60,7 @@ def _allocate_backward(
     return empty(x, x.shape, x.dtype), dweight
 
 
-def _run_backward(
+def run_backward(
     dy: Tensor,
     dtotal: Tensor | None,
     x: Tensor,
@@ -91,5 +91,5 @@ def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Outputs:
     return dx, dx, dweight
 
 
-_backward = define_backward("rms_norm", 1, _run_backward, _allocate_backward)
-normalize = define_forward("rms_norm", 1, _run, _allocate, _save, _gradients, results=2)
+_backward = define_backward("rms_norm", 1, run_backward, _allocate_backward)
+normalize = define_forward("rms_norm", 1, run, _allocate, _save, _gradients, results=2)

@@ -35,7 +35,7 @@ def clear_scales_kernel(
 
 
 @triton.jit
-def _raise_scales(
+def raise_scales(
     scale: tl.tensor, largest: tl.tensor, lines: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
 ) -> None:
     bits = scale_bits(scale_byte(largest, ENCODING))
@@ -67,9 +67,9 @@ def line_scales_kernel(
     places = offsets(rows, columns, row_stride, column_stride)
     sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
     if ROWS is not None:
-        _raise_scales(row_scale, tl.max(sizes, 1), rows, height, ROWS)
+        raise_scales(row_scale, tl.max(sizes, 1), rows, height, ROWS)
     if COLUMNS is not None:
-        _raise_scales(column_scale, tl.max(sizes, 0), columns, width, COLUMNS)
+        raise_scales(column_scale, tl.max(sizes, 0), columns, width, COLUMNS)
 
 
 @triton.jit
@@ -84,15 +84,24 @@ def store_copy(
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     NATIVE: tl.constexpr,
+    WHOLE: tl.constexpr = False,
 ) -> None:
-    """Quantize and store float32 tile (i, j) of `count` lines of `length`: the source's columns, if TRANSPOSED."""
+    """Quantize and store float32 tile (i, j) of `count` lines of `length`: the source's columns, if TRANSPOSED.
+
+    Folded scales are read, unless the tile holds its lines WHOLE. Then they are written.
+    """
     LINES: tl.constexpr = tile.shape[0]
     STEPS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = ENCODING.format.block
     ELEMENT: tl.constexpr = ENCODING.format.element
     if ENCODING.folded:
         lines = span(i, LINES)
-        stored = (tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23)[:, None]
+        if WHOLE:
+            byte = scale_byte(tl.max(magnitude(tile), 1), ENCODING)
+            tl.store(scale + lines, scale_value(byte), lines < count)
+        else:
+            byte = tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23
+        stored = byte[:, None]
         multiplier = scale_inverse(stored)
     else:
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
@@ -108,6 +117,30 @@ def store_copy(
     store_codes(
         tl.reshape(result, (LINES, STEPS)), data, i, j, count, line_bytes(length, ENCODING), ENCODING, TRANSPOSED
     )
+
+
+@triton.jit
+def store_copies(
+    tile: tl.tensor,
+    row_data: tl.tensor,
+    row_scale: tl.tensor,
+    column_data: tl.tensor,
+    column_scale: tl.tensor,
+    partial_sums: tl.tensor,
+    place: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """Store tile (i, j) of a height x width matrix in each copy that is given, and its column sums."""
+    i, j, height, width = place
+    if row_data is not None:
+        store_copy(tile, row_data, row_scale, i, j, height, width, ROWS, False, NATIVE)
+    if column_data is not None:
+        store_copy(tl.trans(tile), column_data, column_scale, j, i, width, height, COLUMNS, True, NATIVE)
+    if partial_sums is not None:
+        columns = span(j, tile.shape[1])
+        tl.store(partial_sums + i.to(tl.int64) * width + columns, tl.sum(tile, 0), columns < width)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -144,12 +177,8 @@ def cast_kernel(
     tile = tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32)
     tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
 
-    if ROWS is not None:
-        store_copy(tile, row_data, row_scale, i, j, height, width, ROWS, False, NATIVE)
-    if COLUMNS is not None:
-        store_copy(tl.trans(tile), column_data, column_scale, j, i, width, height, COLUMNS, True, NATIVE)
-    if partial_sums is not None:
-        tl.store(partial_sums + i.to(tl.int64) * width + columns, tl.sum(tile, 0), columns < width)
+    place = (i, j, height, width)
+    store_copies(tile, row_data, row_scale, column_data, column_scale, partial_sums, place, ROWS, COLUMNS, NATIVE)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ class _CastPlan(NamedTuple):
     takes_seed: bool = False
 
 
-def _clear(rows: int, columns: int) -> Launch:
+def plan_clear(rows: int, columns: int) -> Launch:
     programs = cdiv(max(rows, columns), _CLEARED_LINES)
     return Launch(kernels.clear_scales_kernel, programs, (rows, columns), {"LINES": _CLEARED_LINES})
 
@@ -119,13 +119,13 @@ def _plan_cast(
     scanning = None
     if encoding.folded:
         scan = Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, _SCAN.constants(**copies))
-        scanning = _clear(*shape), scan
+        scanning = plan_clear(*shape), scan
     elif encoding.header:
         constants = _FP4_SCAN.constants(
             **copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.shares(shape, strides)[1]
         )
         scan = Launch(block_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
-        scanning = _clear(encoding.header // 4, encoding.header // 4), scan
+        scanning = plan_clear(encoding.header // 4, encoding.header // 4), scan
 
     tile = choose_cast(encoding, row_major=strides[1] == 1)
     constants = tile.constants(**copies, NATIVE=device.has_fp8)

@@ -4,7 +4,7 @@ import torch
 
 from gpuopt.quant.linear.op import linear
 from gpuopt.quant.linear.parallel import parallel_linear
-from gpuopt.quant.recipe import Recipe, get_recipe
+from gpuopt.quant.recipe import Recipe, get_recipe, requantizes
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor
 from gpuopt.runtime.library import refuse_transforms
@@ -44,10 +44,7 @@ def checked_linear(
         if bias.shape != (out_features,):
             raise ValueError(f"bias must have shape [{out_features}] to match the weight; got {list(bias.shape)}")
 
-    requantize = recipe.requantize_weight
-    if requantize is None:
-        # A saved copy would outlive the gathered weight of every layer at once, or add half to a frozen model.
-        requantize = sharded or not weight.requires_grad
+    requantize = requantizes(recipe, sharded, weight.requires_grad)
     # Under autocast the operands are quantized as they are: rounding them to 16 bits first would only lose.
     return run(x, weight, bias, recipe, autocast or x.dtype, requantize)
 

@@ -14,8 +14,9 @@ from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.linear import products
 from gpuopt.quant.linear.encodings import choose_encodings
 from gpuopt.quant.linear.products import Saved
-from gpuopt.quant.operand import Operand, allocate
+from gpuopt.quant.operand import Operand, allocate, parts_of
 from gpuopt.quant.recipe import Recipe, from_text, to_text
+from gpuopt.runtime.autograd import placeholders
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, is_training, refuse_unusual_backward
 from gpuopt.runtime.memory import as_matrix
@@ -24,9 +25,7 @@ Tensor = torch.Tensor
 
 
 def _flatten(y: Tensor, *copies: Operand | None) -> tuple[Tensor, ...]:
-    """An op's outputs are always tensors, so a copy that was not made is two empty ones."""
-    parts = [part for copy in copies for part in ((None, None) if copy is None else copy[:2])]
-    return y, *(y.new_empty(0, dtype=torch.uint8) if part is None else part for part in parts)
+    return y, *placeholders(y, parts_of(copies))
 
 
 def _run_forward(
@@ -156,7 +155,7 @@ class MXLinearFunction(torch.autograd.Function):
 _apply = bare_apply(MXLinearFunction)
 
 
-def _seed(x: Tensor) -> Tensor | None:
+def seed_for(x: Tensor) -> Tensor | None:
     """Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks."""
     return draw_seed(x.device) if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() else None
 
@@ -168,7 +167,7 @@ def linear(
     training = is_training()
     copy_x = training and weight.requires_grad and recipe.weight_grad is not None
     copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
-    seed = _seed(x) if recipe.stochastic_rounding else None
+    seed = seed_for(x) if recipe.stochastic_rounding else None
     if not is_plain_eager(x, weight, bias):
         return forward_op(x, weight, bias, to_text(recipe), dtype, copy_x, copy_weight, seed)[0]
     if not training:

@@ -44,7 +44,7 @@ def forward(
     x_rows, x_columns, _ = cast(device, matrix, encodings.x_rows.cast, x_saved if copy_x else None)
     if x_rows is None or w_rows is None:
         return _high_precision(matrix, weight, shape, dtype, dtype, bias), x_columns, w_columns
-    x_rows, w_rows = _readable(device, x_rows, encodings.x_rows), _readable(device, w_rows, encodings.w_rows)
+    x_rows, w_rows = readable(device, x_rows, encodings.x_rows), readable(device, w_rows, encodings.w_rows)
     return matmul(device, x_rows, w_rows, shape, dtype, bias), x_columns, w_columns
 
 
@@ -61,18 +61,18 @@ def _high_precision(
     return a.new_empty(shape, dtype=dtype).copy_(product.reshape(shape))
 
 
-def _readable(device: Device, copy: Operand | None, stages: Stages) -> Operand:
+def readable(device: Device, copy: Operand | None, stages: Stages) -> Operand:
     assert copy is not None and stages.read is not None
     return expand(device, copy, stages.read)
 
 
-def _columns(device: Device, saved: Saved, stages: Stages) -> Operand:
+def saved_columns(device: Device, saved: Saved, stages: Stages) -> Operand:
     """The column copy that a matmul reads, from what forward saved."""
     assert saved.data is not None and stages.stored is not None
     if saved.scale is None:
-        return _readable(device, cast(device, saved.data, None, stages.cast)[1], stages)
+        return readable(device, cast(device, saved.data, None, stages.cast)[1], stages)
     # A saved-tensor hook may hand these back with other strides.
-    return _readable(device, Operand(saved.data.contiguous(), saved.scale.contiguous(), stages.stored), stages)
+    return readable(device, Operand(saved.data.contiguous(), saved.scale.contiguous(), stages.stored), stages)
 
 
 def backward(
@@ -104,7 +104,7 @@ def backward(
         if left is None:
             assert saved.data is not None
             return _high_precision(unquantized, as_matrix(saved.data).T, shape, dy.dtype, dtype)
-        return matmul(device, _readable(device, left, stages[0]), _columns(device, saved, stages[1]), shape, dtype)
+        return matmul(device, readable(device, left, stages[0]), saved_columns(device, saved, stages[1]), shape, dtype)
 
     x_grad = w_grad = None
     if x_dtype is not None:

@@ -1,0 +1,115 @@
+"""Choosing which norms, activations and parents `convert` changes, and describing the outcome."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuopt.models.changes import become
+from gpuopt.models.known import BLOCKS, CROSS_ATTENTION, READERS, activation_of, transformers_name
+from gpuopt.models.leaves import GELUGraft, NormGraft, find_rule
+from gpuopt.models.parents import BlockGraft, ReaderGraft, SequentialGraft, find_run, fusable_activation
+from gpuopt.nn.activation import GELU
+from gpuopt.nn.fusion import is_fusable
+from gpuopt.nn.graft import Graft
+from gpuopt.nn.linear import Quantized
+from gpuopt.nn.norm import FusableNorm, RMSNorm
+from gpuopt.quant.recipe import quantizes_all
+
+Change = Callable[[], None]
+
+
+def choose_leaves(modules: dict[str, nn.Module]) -> tuple[dict[str, Change], dict[str, str]]:
+    """The change for each norm and GELU that gpuopt's kernels match, and why each other RMSNorm stays."""
+    changes: dict[str, Change] = {}
+    reasons = {}
+    has_float64 = any(p.dtype == torch.float64 for module in modules.values() for p in module.parameters(False))
+    for name, module in modules.items():
+        if isinstance(module, Graft | FusableNorm | GELU):
+            continue
+        foreign, kind = transformers_name(module), type(module).__name__
+        if "forward" in vars(module) or has_float64:
+            reason = "the model holds float64" if has_float64 else "its forward has been replaced"
+        elif type(module) in (nn.GELU, nn.RMSNorm):
+            options = {} if type(module) is nn.GELU else {"round_before_weight": False, "weight_offset": 0.0}
+            changes[name] = partial(become, module, RMSNorm if options else GELU, **options)
+        elif foreign and activation_of(module) in ("gelu", "gelu-tanh"):
+            changes[name] = partial(become, module, GELUGraft)
+        elif foreign and "Norm" in foreign and (rule := find_rule(module)):
+            changes[name] = partial(become, module, NormGraft, _rule=rule)
+        else:
+            reason = "it does not compute what gpuopt.rms_norm does" if foreign else "its class is not known"
+        if name not in changes and "RMSNorm" in kind:
+            reasons[name] = reason
+    return changes, reasons
+
+
+def graft_parents(modules: dict[str, nn.Module]) -> None:
+    """Each decides on every call what it can fuse, since hooks and adapters come and go."""
+    for name, module in modules.items():
+        if isinstance(module, Graft) or not any(isinstance(child, Quantized) for child in module.modules()):
+            continue
+        known = transformers_name(module)
+        if known in READERS and not name.endswith(CROSS_ATTENTION):
+            layers, activation = READERS[known]
+            if all(hasattr(module, child) for child in (*layers, activation or layers[0])):
+                become(module, ReaderGraft)
+        elif known in BLOCKS and all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair):
+            become(module, BlockGraft)
+        elif type(module) is nn.Sequential and _runs(module):
+            become(module, SequentialGraft)
+
+
+Node = tuple[nn.Module | None, list[Any], str | None]  # a norm, the layers and an activation
+
+
+def _runs(sequential: Any) -> list[Node]:
+    modules, found = list(sequential), []
+    while modules:
+        norm, layers, _ = run = find_run(modules)
+        found += [run] if layers else []
+        modules = modules[max((norm is not None) + 2 * len(layers) - 1, 1) :]
+    return found
+
+
+def _reader_node(reader: Any, norm: nn.Module | None) -> Node:
+    names, child = READERS[reader._original.__name__]
+    activation = None if child is None else fusable_activation(getattr(reader, child))
+    layers = [getattr(reader, name) for name in (names[:-1] if child and not activation else names)]
+    return norm if is_fusable(norm, FusableNorm) and is_fusable(reader, ReaderGraft) else None, layers, activation
+
+
+def find_nodes(model: nn.Module) -> dict[str, list[Node]]:
+    """What each grafted parent would fuse now, if its layers allow."""
+    norms = {
+        getattr(module, reader): getattr(module, norm)
+        for module in model.modules()
+        if isinstance(module, Graft) and transformers_name(module) in BLOCKS
+        for norm, reader in BLOCKS[module._original.__name__].items()
+    }
+    nodes = {}
+    for name, module in model.named_modules():
+        if isinstance(module, ReaderGraft):
+            nodes[name] = [_reader_node(module, norms.get(module))]
+        elif isinstance(module, SequentialGraft) or getattr(module, "_inner", None) is SequentialGraft:
+            nodes[name] = _runs(module)
+    return nodes
+
+
+def node_obstacle(layers: Collection[Any]) -> str | None:
+    """Why these layers must be called one by one, or None if they need not."""
+    if not all(is_fusable(layer, Quantized) for layer in layers):
+        return "a layer in it is not converted, or has a hook or an adapter"
+    if len({layer.recipe for layer in layers}) > 1 or not all(quantizes_all(layer.recipe) for layer in layers):
+        return "its layers' recipes differ, or leave a product in high precision"
+    return None
+
+
+def describe_node(node: Node) -> str:
+    norm, layers, activation = node
+    readers = len(layers) - (activation is not None)
+    steps = [] if norm is None else ["RMSNorm"]
+    steps += ["Linear" if readers == 1 else f"{readers} Linears", *([activation, "Linear"] if activation else [])]
+    return " > ".join(steps)

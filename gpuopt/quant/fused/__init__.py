@@ -1,0 +1,1 @@
+"""One autograd node for an optional RMSNorm, several Linears that read it, and an optional activation and Linear."""

@@ -1,0 +1,205 @@
+"""A fused node gives what its layers give one by one. Those are checked against float64 elsewhere."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import gpuopt
+from gpuopt.nn.fusion import fuse
+from gpuopt.quant.fused import op
+from gpuopt.runtime.device import describe
+from tests.quant.nodes import KINDS, Node, assert_same, step
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    """Small matrices take the kernels that large ones do."""
+    launcher = pytest.importorskip("gpuopt.quant.fused.launcher")
+    monkeypatch.setattr(launcher, "in_one_launch", lambda *shape: False)
+    launcher._plan_copies.cache_clear()
+    yield
+    launcher._plan_copies.cache_clear()
+
+
+def compare(node, x, **options):
+    assert_same(
+        step(node, node, x, **options), step(node, node.one_by_one, x, **options), not describe(x.device).has_kernels
+    )
+
+
+def leaf(device, *shape, dtype=BF16):
+    return (torch.randn(shape) * torch.rand(*shape[:-1], 1).add(0.1)).to(device, dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_equals_separate_layers(real_device, recipe, kind):
+    compare(Node(recipe, **KINDS[kind]).to(real_device, BF16), leaf(real_device, 3, 23, 80))
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-exact"])
+def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
+    node = Node(recipe, **KINDS["norm, gated"] | {"widths": (67, 67)}, features=45).to(kernel_device, BF16)
+    compare(node, leaf(kernel_device, 70, 45))
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names.count("fused_rows_kernel") == names.count("fused_copies_kernel") == 2
+    assert names.count("fused_scales_kernel") == (2 if recipe == "mxfp8-folded" else 0)
+    assert names.count("activation_kernel") == names.count("rms_norm_kernel") == 1  # by the separate layers
+
+
+@pytest.mark.parametrize(
+    ("activation", "dtype", "norm"),
+    [
+        ("gelu-tanh", torch.float16, {"elementwise_affine": False}),
+        ("relu", torch.float32, {"round_before_weight": True}),
+    ],
+)
+def test_other_producers_on_odd_shapes(device, activation, dtype, norm, tiled):
+    node = Node("mxfp8-folded", activation, norm, widths=(33,), features=20).to(device, dtype)
+    compare(node, leaf(device, 20, 9, dtype=dtype).T)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-exact"])
+@pytest.mark.parametrize(("features", "width"), [(4096, 14336), (1000, 28672), (2048, 33000)])
+def test_wide_layers(cuda, recipe, features, width):
+    node = Node(recipe, **KINDS["norm, gated"] | {"widths": (width, width)}, features=features).to(cuda, BF16)
+    compare(node, leaf(cuda, 2100, features))
+
+
+@pytest.mark.large
+def test_past_2_31_elements(cuda):
+    node = Node("mxfp8-folded", **KINDS["norm, gated"] | {"widths": (2048, 2048)}, bias=False).to(cuda, BF16)
+    x, rows = torch.zeros(2**20 + 64, 80, device=cuda, dtype=BF16), leaf(cuda, 64, 80)
+    expected = torch.autograd.grad(node(rows)[0].float().square().sum(), (rows, *node.parameters()))
+    y = node(torch.cat((x[64:], rows)))[0]
+    assert_same(torch.autograd.grad(y.float().square().sum(), (rows, *node.parameters())), expected, bits=False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_autocast(real_device, kind):
+    node, x = Node("mxfp8", **KINDS[kind]).to(real_device), leaf(real_device, 40, 80, dtype=torch.float32)
+    wrap = torch.autocast(real_device.type, BF16)
+    found, expected = (step(node, wrap(forward), x) for forward in (node, node.one_by_one))
+    assert found[0].dtype == BF16 and found[-1].dtype == torch.float32
+    assert_same(found, expected, real_device.type == "cpu")
+
+
+@pytest.mark.parametrize("kind", ["projections", "norm, gated"])
+def test_any_one_gradient_alone(kind):
+    node = Node("mxfp8", **KINDS[kind])
+    x = leaf("cpu", 40, 80, dtype=torch.float32)
+    leaves = [x, *node.parameters()]
+    for wanted in leaves:
+        for tensor in leaves:
+            tensor.requires_grad_(tensor is wanted)
+        compare(node, x)
+
+
+def test_frozen_weights_make_no_column_copy(device, tiled, launches):
+    node = Node("mxfp8-folded", **KINDS["norm, gated"], bias=False).to(device, BF16).requires_grad_(False)
+    compare(node, leaf(device, 40, 80))
+    fused = [launch.constants for launch in launches if launch.kernel.__name__ == "fused_copies_kernel"]
+    assert all(constants["RESULT"] is None and constants["COLUMNS"] is None for constants in fused)
+    assert len(fused) == describe(device).has_kernels
+
+
+def test_an_unused_output_gives_its_layer_no_gradient():
+    node = Node("mxfp8", **KINDS["norm, projections"]).to(BF16)
+    compare(node, leaf("cpu", 40, 80), used=slice(1, 2))
+    assert [layer.weight.grad is None for layer in node.layers] == [True, False, True]
+
+
+@pytest.mark.parametrize("shape", [(0, 80), (80,)])
+def test_no_tokens_and_one_token(device, shape):
+    compare(Node("mxfp8-folded", **KINDS["norm, gated"]).to(device, BF16), leaf(device, *shape))
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_a_bad_value_reaches_the_results(device, bad, tiled):
+    node = Node("mxfp8-folded", **KINDS["norm, gated"]).to(device, BF16)
+    x, dy = leaf(device, 33, 80), torch.randn(33, 48, device=device, dtype=BF16)
+    x.data[3, 5], x.data[4], dy[7, 1] = bad, 0, bad
+    (y,) = node(x)
+    y.backward(dy)
+    assert (~y.isfinite().all(1)).nonzero().flatten().tolist() == [3]
+    assert (~x.grad.isfinite().all(1)).nonzero().flatten().tolist() == [3, 7]
+    assert not any(parameter.grad.isfinite().all() for parameter in node.parameters())
+
+
+def saved_shapes(forward, x):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append((*t.shape, t.dtype)) or t, lambda t: t):
+        forward(x)
+    return [shape for shape in shapes if len(shape) == 3]
+
+
+def test_saves_one_copy_of_a_shared_input_and_none_of_a_produced_one():
+    recipe, x = gpuopt.Recipe(folded=True, requantize_weight=True), leaf("cpu", 64, 80)
+    weights = [(width, 80, BF16) for width in (96, 40, 72)]
+    assert saved_shapes(Node(recipe).to(BF16), x) == [(80, 64, torch.uint8), *weights]
+    found = saved_shapes(Node(recipe, **KINDS["norm, gated"]).to(BF16), x)
+    assert found == [(64, 80, BF16), *[(64, 72, BF16)] * 2, *[(72, 80, BF16)] * 2, (48, 72, BF16)]
+
+
+def test_inputs_and_gradients_are_never_written_and_outputs_may_be(real_device):
+    node, x = Node("mxfp8", **KINDS["norm, projections"]).to(real_device, BF16), leaf(real_device, 2, 20, 80)
+    outputs, before = [y.relu_() for y in node(x)], x.clone()
+    dys = [torch.ones(1, device=real_device, dtype=BF16).expand(y.shape) for y in outputs]
+    first, second = (torch.autograd.grad(outputs, x, dys, retain_graph=True) for _ in range(2))
+    assert torch.equal(first[0], second[0]) and torch.equal(x, before) and all((dy == 1).all() for dy in dys)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(outputs, x, dys, create_graph=True)
+
+
+def test_layers_that_do_not_fit_together_are_left_to_the_caller():
+    node, x = Node("mxfp8"), torch.randn(4, 80)
+    layers = list(node.layers)
+    assert fuse(x, None, layers)[1] is not None
+    for wrong in (x[:, 1:], x.double(), x.bfloat16(), x[0, 0], x.to("meta")):
+        assert fuse(wrong, None, layers)[1] is None
+    assert fuse(x, None, layers, "silu")[1] is None
+    for recipe in ("nvfp4", gpuopt.Recipe(weight_grad=None)):
+        layers[0].recipe = recipe
+        assert fuse(x, None, layers)[1] is None
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("projections", "nvfp4"), ("norm, gated", "mxfp8"), ("plain", "mxfp8")])
+def test_compiles_to_the_same_bits_at_any_token_count(real_device, kind, recipe):
+    node = Node(recipe, **KINDS[kind]).to(real_device, BF16)
+    backend = "inductor" if kind == "norm, gated" else "aot_eager"
+    compiled = torch.compile(node, fullgraph=True, dynamic=True, backend=backend)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (37, 130):
+            x = leaf(real_device, tokens, 80)
+            assert_same(step(node, compiled, x), step(node, node, x))
+
+
+def test_cuda_graph(cuda):
+    node, x = Node("mxfp8", **KINDS["norm, gated"]).to(cuda, BF16), leaf(cuda, 2100, 80)
+    graphed = torch.cuda.make_graphed_callables(lambda x, *_: node(x), (x, *node.parameters()))
+    x = leaf(cuda, 2100, 80)
+    found = [tensor.clone() for tensor in step(node, lambda x: graphed(x, *node.parameters()), x)]
+    assert_same(found, step(node, node, x))
+
+
+@pytest.mark.parametrize("kind", ["projections", "norm, gated"])
+def test_opcheck(real_device, kind, monkeypatch):
+    node, calls, ops = Node("mxfp8", **KINDS[kind]).to(real_device), [], (op.forward_op, op.backward_op)
+    for name, real in zip(("forward_op", "backward_op"), ops, strict=True):
+        monkeypatch.setattr(op, name, lambda *args, real=real: calls.append(args) or real(*args))
+    monkeypatch.setattr(op, "is_plain_eager", lambda *_: False)
+    step(node, node, leaf(real_device, 2, 17, 80, dtype=torch.float32))
+    monkeypatch.undo()
+    torch.library.opcheck(ops[0], calls[0])
+    detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, calls[1])
+    torch.library.opcheck(ops[1], detached)
+
+
+def test_flops_are_those_of_the_products():
+    node = Node("mxfp8", **KINDS["plain"]).to(BF16)
+    with FlopCounterMode(display=False) as counter:
+        layers = [op.Layer(layer.weight, layer.bias) for layer in node.layers]
+        plan = op.Plan(node.layers[0].recipe, BF16, None, "gelu")
+        op.fused(leaf("cpu", 10, 80).detach(), None, layers, plan, [False] * 2, True)[0].sum().backward()
+    assert counter.get_total_flops() == 2 * 10 * (2 * 80 * 104 + 3 * 104 * 48)
