@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import kernels, linear, rows, tiled
+from benchmarks import kernels, linear, loss, model, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row
 from gpuopt.runtime.device import describe
@@ -18,6 +18,10 @@ from gpuopt.runtime.device import describe
 BENCHMARKS = {
     run.__name__: run
     for run in (
+        model.llama,
+        model.llama_fusions,
+        model.small_llama,
+        loss.loss,
         linear.host,
         linear.linear,
         linear.recipes,
@@ -36,6 +40,7 @@ BENCHMARKS = {
         tiled.tiled_edges,
         tiled.tiled_float32,
         tiled.epilogue,
+        model.llama_kernels,  # last, since a profiler slows what follows it
     )
 }
 
@@ -43,7 +48,7 @@ BENCHMARKS = {
 def table(found: list[Row]) -> str:
     """The rows in Markdown, with aligned columns."""
     if not found:
-        return "Skipped: this card cannot run it."
+        return "Skipped: it needs another card, or a package that is not installed."
     cells = [list(found[0]), *([str(value) for value in row.values()] for row in found)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -61,7 +66,7 @@ def main() -> None:
     if not torch.cuda.is_available() or not describe(torch.device("cuda", 0)).has_kernels:
         sys.exit("The benchmarks need Triton and an NVIDIA GPU, Ampere or newer.")
 
-    peers = {"torchao": HAS_TORCHAO, "liger-kernel": rows.HAS_LIGER}
+    peers = {"torchao": HAS_TORCHAO, "liger-kernel": rows.HAS_LIGER, "transformers": model.HAS_TRANSFORMERS}
     packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}

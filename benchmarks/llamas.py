@@ -10,6 +10,8 @@ import torch
 
 import gpuopt
 from benchmarks.measure import Work
+from gpuopt.models.parents import BlockGraft, ReaderGraft
+from gpuopt.nn.graft import Graft, ungraft
 
 Model = Any
 VOCABULARY = 32000
@@ -42,14 +44,33 @@ def _liger(model: Model) -> None:
     model.forward = mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rotary)(model.forward)
 
 
+def _without(model: Model, *grafts: type) -> None:
+    """The conversion short of the fused loss and of these fusions."""
+    gpuopt.convert(model)
+    for module in model.modules():
+        if isinstance(module, Graft) and isinstance(module, grafts):
+            ungraft(module)
+
+
 _ours = partial(gpuopt.convert, fused_loss=True)
+# Each has what the one before it has, but that the last two are alternatives.
+FUSIONS: dict[str, Callable[[Model], object]] = {
+    "Linears alone": partial(gpuopt.convert, fuse=False),
+    "+ RMSNorm swapped": lambda model: _without(model, BlockGraft, ReaderGraft),
+    "+ MLP in one node": lambda model: _without(model, BlockGraft, type(model.model.layers[0].self_attn)),
+    "+ q, k, v in one node": lambda model: _without(model, BlockGraft),
+    "+ RMSNorm in those nodes": _without,
+    "+ fused loss": _ours,
+    "with W requantized": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=True)),
+    "with checkpointing": partial(_ours, checkpoint=True),
+}
 _CHANGES: dict[str, Callable[[Model], object]] = {
     "bf16": lambda model: None,
     "Liger": _liger,
     "torchao tensorwise": partial(_torchao, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao, recipe="rowwise"),
     "gpuopt": _ours,
-    "gpuopt, Linears only": gpuopt.convert,
+    **FUSIONS,
 }
 
 

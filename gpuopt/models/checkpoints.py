@@ -41,7 +41,7 @@ def checkpoint_blocks(model: nn.Module, blocks: list[nn.Module]) -> None:
     covered: set[nn.Module] = set()
     for owner in _own_checkpointers(model):
         covered.update(owner.modules())
-        if not owner.is_gradient_checkpointing:
+        if not any(vars(module).get("gradient_checkpointing") for module in owner.modules()):
             on_revert(owner, partial(_disable, _has_input_hook(owner)))
             _switch(owner, "enable")({"use_reentrant": False})
     for block in blocks:

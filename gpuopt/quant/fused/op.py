@@ -228,8 +228,8 @@ def fused(
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     copy_x = plan.norm is None and any([weight.requires_grad for weight in weights[: plan.readers(len(layers))]])
     needed = _passes_on(x, norm_weight, layers, plan)
-    copied = [training and copy_x]
-    copied += [training and needed[i] and not requantize[i] and not layer.reused for i, layer in enumerate(layers)]
+    saving = training and len(layers[0].reused) == 0
+    copied = [training and copy_x, *(saving and needed[i] and not requantize[i] for i in range(len(layers)))]
     if not is_plain_eager(x, norm_weight, *weights, *biases):
         seeds = [layer.seed for layer in layers if layer.seed is not None]
         reused = [part for layer in layers for part in layer.reused]

@@ -1,0 +1,101 @@
+"""`reuse_weights`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import gpuopt
+from gpuopt.quant.fused import passes
+from gpuopt.quant.linear import products
+from tests.quant.nodes import assert_same, step
+
+
+def make(recipe="mxfp8"):
+    return nn.Sequential(gpuopt.MXLinear(40, 64, recipe=recipe), gpuopt.MXMLP(64, 72, recipe=recipe))
+
+
+def run(model, x, forward=None):
+    return step(model, lambda x: ((forward or model)(x),), x)
+
+
+@pytest.fixture
+def cast_shapes(monkeypatch):
+    shapes, cast = [], passes.cast
+    for module in (passes, products):
+        monkeypatch.setattr(module, "cast", lambda device, x, *rest: shapes.append(x.shape) or cast(device, x, *rest))
+    return shapes
+
+
+def test_gives_the_same_bits_with_no_cast_of_a_weight(real_device, recipe, cast_shapes):
+    model, x = make(recipe).to(real_device), torch.randn(33, 40, device=real_device, requires_grad=True)
+    expected = run(model, x)
+    with gpuopt.reuse_weights(model):
+        cast_shapes.clear()
+        for _ in range(2):
+            assert_same(run(model, x), expected)
+        assert cast_shapes and all(shape[0] == 33 for shape in cast_shapes)
+    assert all(getattr(module, "_copies", None) is None for module in model.modules())
+
+
+def step_fused_optimizer(model):
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def scale_in_place(model):
+    with torch.no_grad():
+        torch._foreach_mul_(list(model.parameters()), 3)
+
+
+CHANGES = [
+    step_fused_optimizer,
+    scale_in_place,
+    lambda model: model.load_state_dict(make().state_dict()),
+    lambda model: model.bfloat16().float(),
+    lambda model: setattr(model[0], "recipe", "nvfp4"),
+    lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(64, 40))),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_never_multiplies_by_an_old_weight(change):
+    model, x = make(), torch.randn(33, 40, requires_grad=True)
+    with gpuopt.reuse_weights(model):
+        before = run(model, x)
+        change(model)
+        found = run(model, x)
+    assert_same(found, run(model, x))
+    assert not torch.equal(found[0], before[0])
+
+
+def test_a_compiled_model_reuses_until_the_optimizer_steps(real_device, cast_shapes):
+    model, x = make().to(real_device), torch.randn(33, 40, device=real_device, requires_grad=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        expected = run(model, x)
+        with gpuopt.reuse_weights(model):
+            cast_shapes.clear()
+            assert_same(run(model, x, compiled), expected)
+            assert all(shape[0] == 33 for shape in cast_shapes)
+            step_fused_optimizer(model)
+            found = run(model, x, compiled)
+        assert_same(found, run(model, x))
+
+
+def test_no_copy_survives_an_error_or_enters_a_clone():
+    model = make()
+    with pytest.raises(KeyError), gpuopt.reuse_weights(model):
+        clones = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        assert model[0]._copies is not None and list(model.state_dict()) == list(make().state_dict())
+        raise KeyError
+    assert all(each[0]._copies is None for each in (model, *clones))
+
+
+def test_refuses_a_model_with_nothing_to_reuse():
+    sharded = gpuopt.MXLinear(8, 8)
+    sharded._is_fsdp_managed_module = True
+    for model in (nn.Linear(8, 8), make(gpuopt.Recipe(forward=None)), sharded):
+        with pytest.raises(ValueError, match="whose weight can be reused"), gpuopt.reuse_weights(model):
+            pass
