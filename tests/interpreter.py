@@ -1,13 +1,14 @@
 """Adjustments to Triton's interpreter."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 
 
 def correct_low_precision():
-    """Convert and multiply bfloat16 and FP8 as the hardware does, and supply `dot_scaled` and libdevice's exp."""
+    """Convert and multiply bfloat16 and FP8 as the hardware does, and supply `dot_scaled`, exp and inline PTX."""
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
@@ -53,6 +54,46 @@ def correct_low_precision():
     libdevice.exp = lambda x: tl.exp(x)
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpreterBuilder.create_inline_asm = _inline_ptx
+
+
+def _from_bfloat16(bits):
+    return bits.astype(np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def _to_bfloat16(values):
+    return np.where(np.isnan(values), 0x7FFF, values.astype(ml_dtypes.bfloat16).view(np.uint16)).astype(np.uint32)
+
+
+def _fma_with_both_halves(x, b, c):
+    low, high = (_to_bfloat16(_from_bfloat16(x) * _from_bfloat16(b >> n) + _from_bfloat16(c >> n)) for n in (0, 16))
+    return [(low | (high << 16)).view(np.float32)]
+
+
+def _dp2a(a, b, c):
+    return [c + (a & 0xFFFF) * (b & 0xFF) + ((a >> 16) & 0xFFFF) * ((b >> 8) & 0xFF)]
+
+
+# The outputs of each piece of inline PTX in the library, by the instruction that marks it.
+_PTX = {
+    "abs.f32": lambda x: [np.abs(x)],
+    "min.s32": lambda a, b, c: [np.minimum(np.minimum(a, b), c)],
+    "max.NaN.xorsign.abs.bf16x2": lambda a, b: [np.maximum(a & 0x7FFF, b & 0x7FFF) | ((a ^ b) & 0x8000)],
+    "fma.rn.bf16x2": _fma_with_both_halves,
+    "cvt.rn.bf16x2.f32": lambda low, high: [_to_bfloat16(low), _to_bfloat16(high)],
+    "cvt.pack.sat.s4.s32.b32": lambda a, b, c: [(c << 8) | ((a.clip(-8, 7) & 15) << 4) | (b.clip(-8, 7) & 15)],
+    "dp2a.lo.u32.u32": _dp2a,
+    "dp2a.hi.u32.u32": lambda a, b, c: _dp2a(a, b >> 16, c),
+}
+
+
+def _inline_ptx(self, text, constraints, operands, types, *options):
+    from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+
+    (function,) = (function for name, function in _PTX.items() if name in text)
+    outputs = zip(function(*(operand.data for operand in operands)), types, strict=True)
+    results = [TensorHandle(data.astype(_get_np_dtype(type.scalar)), type.scalar) for data, type in outputs]
+    return SimpleNamespace(get_result=results.__getitem__)
 
 
 def skip_idle_work():

@@ -8,7 +8,10 @@ import torch
 import gpuopt
 from gpuopt import Recipe
 from gpuopt.quant.cast import rules
+from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.operand import Encoding
 from tests.oracle import assert_same, problem, relative_error, run
+from tests.quant.casts import assert_cast
 from tests.quant.public import every_way, unpacked
 
 
@@ -32,6 +35,26 @@ def test_every_tie_and_its_neighbours_round_as_ml_dtypes_does(any_device):
     for format in ("mxfp4", "nvfp4"):
         for codes, _, _ in every_way(torch.from_numpy(x).to(any_device), format):
             assert_same(unpacked(codes), torch.from_numpy(x.astype(ml_dtypes.float4_e2m1fn).view(np.uint8)))
+
+
+def every_bfloat16(device):
+    """Along a row, a block holds both signs of four binades. Down a column, it holds 32 neighbours."""
+    row, column = torch.arange(256)[:, None], torch.arange(256)
+    bits = ((column & 1) << 15) | ((row >> 5) << 12) | ((column >> 1) << 5) | (row & 31)
+    return bits.to(device, torch.int16).view(torch.bfloat16)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize(
+    ("format", "rounding", "limit"),
+    [("mxfp4", "up", None), ("mxfp4", "floor", None), *(("nvfp4", "nearest", limit) for limit in (None, 5, 1e-35))],
+)
+def test_every_bfloat16_rounds_as_in_the_reference(kernel_device, format, rounding, limit, stochastic):
+    """A limit moves the tensor scale, and with it the binades that NVFP4 can tell from zero."""
+    x = every_bfloat16(kernel_device)
+    assert len(x.view(torch.int16).unique()) == 2**16
+    rows, columns = (Encoding(FORMATS[format], rounding, stochastic=stochastic, hadamard=h) for h in (False, True))
+    assert_cast(x if limit is None else x.masked_fill(x.abs() > limit, 0), rows, columns)
 
 
 def test_the_first_of_two_codes_is_the_low_half_and_an_odd_length_ends_in_zero(device):
@@ -61,6 +84,20 @@ def test_draws_are_independent_between_neighbours_lines_and_copies(real_device):
     rows, columns = (copy.dequantize() - 5 for copy in gpuopt.quantize_both(x, "mxfp4", stochastic_rounding=True))
     others = [columns, columns.T, rows.roll(1, 0), *(rows.roll(shift, 1) for shift in range(1, 9))]
     assert max((rows * other).mean().abs() for other in others) < 4 / 512
+
+
+def test_the_noise_has_16_uniform_bits():
+    noise = rules.draw_noise(torch.tensor([5]), 2**15, 48, False)
+    bits = torch.stack([(noise >> bit) & 1 for bit in range(6, 22)]).float()
+    assert noise.shape == (2**15, 48) and noise.max() < 2**22
+    assert (bits.mean(1) - 0.5).abs().max() < 4.5 * 0.5 / 2**7.5
+
+
+@pytest.mark.parametrize("fraction", [0.02, 0.3, 0.5, 0.9])
+def test_no_two_roundings_in_a_line_are_correlated(fraction):
+    """Among them are those that share a call of Philox, a word, or two bytes."""
+    up = (rules.draw_noise(torch.tensor([5]), 2**15, 64, False) + round(fraction * 2**22)) >> 22
+    assert (torch.corrcoef(up.T.float()) - torch.eye(64)).abs().max() < 5.5 / 2**7.5
 
 
 def test_draws_follow_the_seed(device):

@@ -10,7 +10,18 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.fp4 import draw_noise, largest_finite, pack, pairs, rotate, round_by_noise, round_to_nearest
+from gpuopt.quant.cast.fp4 import (
+    butterflies,
+    draw_noise,
+    largest_finite,
+    pack,
+    pairs,
+    rotate,
+    round_by_noise,
+    round_to_nearest,
+    scale_to_halves,
+    widen,
+)
 from gpuopt.quant.cast.layout import line_bytes, store_codes, store_scales
 from gpuopt.quant.cast.rounding import NV_RANGE, block_scale, e4m3, encode, magnitude
 from gpuopt.runtime.tiles import remaining, span, tile_at
@@ -38,7 +49,7 @@ def _load_blocks(
     BLOCK: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> tl.tensor:
-    """Tile (i, j) as float32 [lines, blocks, elements], of which each thread holds a SHARE.
+    """Tile (i, j) as [lines, blocks, elements], of which each thread holds a SHARE.
 
     Triton deals out the contiguous dimension first and the rest in order, which leaves the last in registers.
     """
@@ -61,9 +72,7 @@ def _load_blocks(
         x += tl.max_contiguous(firsts.to(tl.int64) * strides[1] + lines, (1, 1, ADJACENT))
         tile = tl.load(x + within.to(tl.int64) * strides[1], within < tl.where(lines < count, length - firsts, 0), 0.0)
         tile = tl.permute(tile, (2, 0, 1))
-    if tile.dtype == tl.bfloat16:  # as a shift, this takes one instruction for either half of a register
-        tile = (tile.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return tl.reshape(tile.to(tl.float32), (LINES, STEPS // BLOCK, BLOCK))
+    return tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -88,22 +97,33 @@ def tensor_largest_kernel(
     """
     i, j = tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
     blocks = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, COLUMN_SHARE)
+    blocks = widen(blocks)
     largest = largest_finite(blocks)
     if ROWS is not None:
-        tl.atomic_max(row_scale.to(tl.pointer_type(tl.int32)) + 1, largest, sem="relaxed")
+        tl.atomic_max(row_scale.to(tl.pointer_type(tl.int32)) + 1, magnitude(largest), sem="relaxed")
     if COLUMNS is not None:
-        if COLUMNS.hadamard:
-            largest = largest_finite(rotate(blocks, x.dtype.element_ty))
-        tl.atomic_max(column_scale.to(tl.pointer_type(tl.int32)) + 1, largest, sem="relaxed")
+        if COLUMNS.hadamard:  # the rest of `rotate` keeps values finite and in order, so only the largest needs it
+            largest = largest_finite(butterflies(blocks)) * BLOCK**-0.5
+            if x.dtype.element_ty == tl.bfloat16:
+                largest = widen(largest.to(tl.bfloat16))
+        tl.atomic_max(column_scale.to(tl.pointer_type(tl.int32)) + 1, magnitude(largest), sem="relaxed")
 
 
 @triton.jit
-def _largest(blocks: tl.tensor) -> tl.tensor:
+def _largest(blocks: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """The bits of each block's largest magnitude. A float maximum takes |x| for free, so it does most of the work."""
     for _ in tl.static_range(3):
-        even, odd = pairs(blocks)
-        blocks = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
-    return tl.max(magnitude(blocks), 2)
+        if NATIVE and blocks.dtype == tl.bfloat16:  # this one takes two neighbours at a time; sm_80 lacks it
+            fours = tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 4, 2, 2))
+            first, second = tl.split(tl.permute(fours, (0, 1, 2, 4, 3)))
+            twos = tl.inline_asm_elementwise(
+                "max.NaN.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r", [first, second], tl.bfloat16, is_pure=True, pack=2
+            )
+            blocks = tl.reshape(twos, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 2))
+        else:
+            even, odd = pairs(widen(blocks))
+            blocks = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
+    return tl.max(magnitude(widen(blocks)), 2)
 
 
 @triton.jit
@@ -121,14 +141,17 @@ def store_blocks(
 ) -> None:
     """Quantize and store the blocks of tile (i, j). The first program also writes the tensor scale."""
     data, scale, stored_length = copy
-    stored, multiplier = block_scale(_largest(blocks), scale, ENCODING, NATIVE)
-    store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
-    if not ENCODING.format.is_fp4:
-        codes = encode(blocks * multiplier[:, :, None], e4m3(), NATIVE)
-    elif ENCODING.stochastic:
-        codes = pack(round_by_noise(blocks, multiplier, draw_noise(seed, i, j, blocks, TRANSPOSED)), blocks)
+    stored, multiplier = block_scale(_largest(blocks, NATIVE), scale, ENCODING, NATIVE)
+    if ENCODING.format.is_fp4:
+        halves = scale_to_halves(blocks, multiplier, ENCODING)
+        if ENCODING.stochastic:
+            codes = pack(round_by_noise(halves, draw_noise(seed, i, j, blocks, TRANSPOSED)), halves)
+        else:
+            codes = pack(round_to_nearest(halves), halves)
     else:
-        codes = pack(round_to_nearest(blocks, multiplier, ENCODING), blocks)
+        codes = encode(widen(blocks) * multiplier[:, :, None], e4m3(), NATIVE)
+    # This store can wait at a barrier. Any earlier, it would keep the whole tile in registers.
+    store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
     codes = tl.reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
     store_codes(codes, data, i, j, count, stored_length, ENCODING, TRANSPOSED)
     if ENCODING.header > 0 and tl.program_id(0) == 0:
@@ -164,15 +187,17 @@ def cast_blocks_kernel(
     `row_bytes` follows from the width. It is an argument so that Triton knows its alignment.
     """
     i, j = tile_at(tl.program_id(0), width, WIDTH)
+    if seed is not None:  # before any store, so that both copies share the work on it
+        seed = tl.load(seed)
     if ROWS is not None:
         rows = _load_blocks(x, (row_stride, column_stride), i, j, height, width, HEIGHT, WIDTH, BLOCK, ROW_SHARE)
         store_blocks(rows, (row_data, row_scale, row_bytes), seed, i, j, height, width, ROWS, False, NATIVE)
     columns = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, COLUMN_SHARE)
     if partial_sums is not None:
         places = span(j, WIDTH)
-        tl.store(partial_sums + i.to(tl.int64) * width + places, tl.sum(tl.sum(columns, 2), 1), places < width)
+        tl.store(partial_sums + i.to(tl.int64) * width + places, tl.sum(tl.sum(widen(columns), 2), 1), places < width)
     if COLUMNS is not None:
         if COLUMNS.hadamard:
-            columns = rotate(columns, x.dtype.element_ty)
+            columns = rotate(columns)
         copy = (column_data, column_scale, line_bytes(height, COLUMNS))
         store_blocks(columns, copy, seed, j, i, width, height, COLUMNS, True, NATIVE)

@@ -1,13 +1,14 @@
 """Device functions that only FP4 needs: its rounding, the noise for it, and the Hadamard transform.
 
-Each works on float32 [lines, blocks, elements]. `rules.py` has the same rules in PyTorch.
+Each works on [lines, blocks, elements]. `rules.py` has the same rules in PyTorch. These casts are bound by their count
+of instructions, so they name a few that Triton never picks. Every card from sm_80 on has them.
+`tests/interpreter.py` has each in NumPy.
 """
 
 import triton
 import triton.language as tl
 
 from gpuopt.quant import formats
-from gpuopt.quant.cast.rounding import magnitude
 from gpuopt.runtime.tiles import span
 
 _SIGNS = tl.constexpr(formats.HADAMARD_SIGNS)
@@ -20,57 +21,112 @@ def pairs(blocks: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _halves(x: tl.tensor, factor: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
-    """Twice x times factor, plus OFFSET, to the nearest integer: the low bits of a float whose last bit weighs 1/2."""
-    return (x * factor + (2.0**22 + OFFSET / 2)).to(tl.int32, bitcast=True)
+def widen(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.bfloat16:  # as a shift, this takes one instruction for either half of a register
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
 
 
 @triton.jit
-def round_to_nearest(blocks: tl.tensor, multiplier: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    """The code of each magnitude times `multiplier`, with ties to even, in the low byte.
+def _on_words(PTX: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(PTX, "=r,r,r,r", [a, b, c], tl.int32, is_pure=True, pack=1)
 
-    A code is the least of three straight lines in the value, one for each step size, and 7.
+
+@triton.jit
+def scale_to_halves(blocks: tl.tensor, multiplier: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """Half of each element times `multiplier`, in float32. Its power of two goes first, which rounds nothing."""
+    bits = multiplier.to(tl.int32, bitcast=True)[:, :, None]
+    zero = multiplier[:, :, None] * 0.0  # or NaN
+    power = (bits & 0x7F800000).to(tl.float32, bitcast=True) * 0.5 + zero
+    if blocks.dtype == tl.bfloat16:
+        # As two bfloat16, `power` is itself and a zero, so one instruction scales and widens. Adding -0 keeps the
+        # sign of a zero. Given that as a constant, ptxas would build it anew for each element.
+        PTX: tl.constexpr = "{.reg .b32 t; mov.b32 t, {$1, $1}; fma.rn.bf16x2 t, t, $2, $3; mov.b32 $0, t;}"
+        minus_zero = zero.to(tl.int32, bitcast=True) | ~0x7FFFFFFF
+        operands = [blocks.to(tl.int16, bitcast=True), power.to(tl.int32, bitcast=True), minus_zero]
+        halves = tl.inline_asm_elementwise(PTX, "=f,h,r,r", operands, tl.float32, is_pure=True, pack=1)
+    else:
+        halves = widen(blocks) * power
+    if ENCODING.format.has_tensor_scale:
+        halves *= ((bits & 0x007FFFFF) | 0x3F800000).to(tl.float32, bitcast=True)
+    return halves
+
+
+@triton.jit
+def _size(x: tl.tensor) -> tl.tensor:
+    """|x|, which costs the next instruction nothing. After inline PTX, `tl.abs` becomes a mask of its own."""
+    return tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _line(halves: tl.tensor, SLOPE: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    """The nearest integer to |halves| * SLOPE + OFFSET: the bits of a subnormal float32 count its steps."""
+    slope, offset = tl.cast(SLOPE, tl.float32, bitcast=True), tl.cast(OFFSET, tl.float32, bitcast=True)
+    return (_size(halves) * slope + offset).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def round_to_nearest(halves: tl.tensor) -> tl.tensor:
+    """The code of each magnitude, with ties to even: the least of three straight lines, one for each step size."""
+    PTX: tl.constexpr = "{.reg .s32 t; min.s32 t, $1, $2; min.s32 $0, t, $3;}"  # side by side, ptxas fuses them
+    return _on_words(PTX, _line(halves, 4, 0), _line(halves, 2, 2), _line(halves, 1, 4))
+
+
+@triton.jit
+def round_by_noise(halves: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """Scaled so that E2M1's subnormals are float32's, a magnitude is its code and then 22 bits of a step.
+
+    One instruction weighs two bytes of `noise` and adds them. Each leads for one element and trails for its neighbour.
     """
-    size, factor = tl.abs(blocks), multiplier[:, :, None]
-    if ENCODING.format.has_tensor_scale:  # this product is not exact, and the format rounds it to float32 first
-        size, factor = tl.abs(blocks * factor), 1.0
-    codes = tl.minimum(
-        tl.minimum(_halves(size, factor, 0), _halves(size, factor * 0.5, 2)), _halves(size, factor * 0.25, 4)
-    )
-    if ENCODING.scale_rounding != "up":
-        codes = tl.minimum(codes, 0x4A800007)
-    return codes
+    bits = (_size(halves) * 2.0**-125).to(tl.int32, bitcast=True)
+    place = tl.arange(0, halves.shape[2])[None, None, :]
+    weights = tl.where(place % 2 == 0, 0x40000040, 0x00404000)
+    low = _on_words("dp2a.lo.u32.u32 $0, $1, $2, $3;", weights, noise, bits)
+    high = _on_words("dp2a.hi.u32.u32 $0, $1, $2, $3;", weights, noise, bits)
+    return (tl.where(place % 4 < 2, low, high).to(tl.uint32) >> 22).to(tl.int32)
 
 
 @triton.jit
-def round_by_noise(blocks: tl.tensor, multiplier: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    """Scaled so that E2M1's subnormals are float32's, a value's top bits are its code and the rest a part of a step."""
-    size = tl.minimum(tl.abs(blocks * multiplier[:, :, None]), 6.0)
-    return ((size * 2.0**-126).to(tl.int32, bitcast=True) + noise) >> 22
+def _nibbles(x: tl.tensor) -> tl.tensor:
+    """Each 8 integers as one word, clamped to the range from -8 to 7."""
+    PTX: tl.constexpr = "cvt.pack.sat.s4.s32.b32 $0, $1, $2, $3;"
+    even, odd = pairs(x)
+    x04, x26 = pairs(even)
+    x15, x37 = pairs(odd)
+    x0, x4 = pairs(x04)
+    x1, x5 = pairs(x15)
+    x2, x6 = pairs(x26)
+    x3, x7 = pairs(x37)
+    return _on_words(PTX, x1, x0, _on_words(PTX, x3, x2, _on_words(PTX, x5, x4, _on_words(PTX, x7, x6, 0))))
 
 
 @triton.jit
-def pack(codes: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    """Two codes to a byte, with the signs of `blocks`. Under a NaN scale, a byte means nothing."""
-    low, high = pairs(codes.to(tl.uint32))
-    low_bits, high_bits = pairs(blocks.to(tl.uint32, bitcast=True))
-    return ((((((high_bits >> 28) & 8) | high) << 1) | (low_bits >> 31)) * 8 + low).to(tl.uint8)
+def pack(codes: tl.tensor, halves: tl.tensor) -> tl.tensor:
+    """Two codes to a byte, capped at 7. The signs come from `halves`, whose bits are negative where it is."""
+    word = _nibbles(codes) | (_nibbles(halves.to(tl.int32, bitcast=True)) & ~0x77777777)
+    return tl.interleave(tl.interleave(word, word >> 16), tl.interleave(word >> 8, word >> 24)).to(tl.uint8)
 
 
 @triton.jit
 def draw_noise(seed: tl.tensor, i: tl.tensor, j: tl.tensor, like: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """22 random bits for each element of tile (i, j). Philox serves 8 adjacent ones, counting by their place.
+    """For each element of tile (i, j), the random word that it shares with three neighbours.
 
-    Two elements share a word. Each sees uniform bits, and the top ten of either are not the other's top ten.
+    `rules.draw_noise` describes the layout. Philox is spelled out because `tl.philox` computes each product twice.
     """
     LINES: tl.constexpr = like.shape[0]
-    GROUPS: tl.constexpr = like.shape[1] * like.shape[2] // 8
+    GROUPS: tl.constexpr = like.shape[1] * like.shape[2] // 32
     zero = tl.zeros((LINES, GROUPS, 1), tl.uint32)
     line, group = span(i, LINES).to(tl.uint32)[:, None, None], span(j, GROUPS).to(tl.uint32)[None, :, None]
-    a, b, c, d = tl.philox(tl.load(seed), zero + group, zero + line, zero + (1 if TRANSPOSED else 0), zero, _ROUNDS)
-    place = tl.arange(0, 8)[None, None, :]
-    word = tl.where(place < 4, tl.where(place < 2, a, b), tl.where(place < 6, c, d))
-    return tl.reshape(tl.where(place % 2 == 0, word & 0x3FFFFF, word >> 10).to(tl.int32), like.shape)
+    a, b, c, d = zero + group, zero + line, zero + (1 if TRANSPOSED else 0), zero
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(_ROUNDS):
+        first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, c = (second >> 32).to(tl.uint32) ^ b ^ low, (first >> 32).to(tl.uint32) ^ d ^ high
+        b, d = second.to(tl.uint32), first.to(tl.uint32)
+        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    place = tl.arange(0, 32)[None, None, :]
+    word = tl.where(place % 16 < 8, tl.where(place % 8 < 4, a, b), tl.where(place % 8 < 4, c, d))
+    return tl.reshape(tl.where(place < 16, word, word ^ a ^ b ^ c ^ d).to(tl.int32), like.shape)
 
 
 @triton.constexpr_function
@@ -79,18 +135,31 @@ def _stages(size: int) -> int:
 
 
 @triton.jit
-def rotate(blocks: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
-    """The random Hadamard transform of each block, rounded to bfloat16 if that is the SOURCE dtype."""
+def butterflies(blocks: tl.tensor) -> tl.tensor:
+    """The random Hadamard transform of each float32 block, times the square root of its size."""
     SIZE: tl.constexpr = blocks.shape[2]
     blocks *= (1 - 2 * ((tl.full((SIZE,), _SIGNS, tl.int32) >> tl.arange(0, SIZE)) & 1)).to(tl.float32)[None, None, :]
     for _ in tl.static_range(_stages(SIZE)):
         even, odd = pairs(blocks)
         blocks = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 1, 3, 2)), blocks.shape)
-    blocks *= SIZE**-0.5
-    return blocks.to(tl.bfloat16).to(tl.float32) if SOURCE == tl.bfloat16 else blocks
+    return blocks
+
+
+@triton.jit
+def rotate(blocks: tl.tensor) -> tl.tensor:
+    """The random Hadamard transform of each block: bfloat16 for bfloat16, and otherwise float32."""
+    SIZE: tl.constexpr = blocks.shape[2]
+    values = butterflies(widen(blocks)) * SIZE**-0.5
+    if blocks.dtype == tl.bfloat16:  # Triton would round one at a time, with a slower instruction
+        PTX: tl.constexpr = "{.reg .b32 t; cvt.rn.bf16x2.f32 t, $3, $2; mov.b32 {$0, $1}, t;}"
+        even, odd = pairs(values)
+        even, odd = tl.inline_asm_elementwise(PTX, "=h,=h,f,f", [even, odd], (tl.int16, tl.int16), is_pure=True, pack=1)
+        values = tl.interleave(even, odd).to(tl.bfloat16, bitcast=True)
+    return values
 
 
 @triton.jit
 def largest_finite(blocks: tl.tensor) -> tl.tensor:
-    """The bits of the largest magnitude, leaving out infinity and NaN: one more binade makes those negative."""
-    return tl.maximum(tl.max(magnitude(blocks) + 0x00800000), 0x00800000) - 0x00800000
+    """The largest magnitude, leaving out infinity and NaN: with the sign shifted out, one more binade wraps those."""
+    largest = tl.max(blocks.to(tl.uint32, bitcast=True) * 2 + 0x01000000)
+    return ((tl.maximum(largest, 0x01000000) - 0x01000000) >> 1).to(tl.float32, bitcast=True)

@@ -124,7 +124,9 @@ def block_scale(largest: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, N
     elif ENCODING.format.scale.name == "e4m3":
         gain = _capped_ratio(NV_RANGE, tl.load(header.to(tl.pointer_type(tl.float32)) + 1))
         stored = encode(_or_nan(size * (gain * (1.0 / ENCODING.format.element.largest)), finite), e4m3(), NATIVE)
-        multiplier = _or_nan(_capped_ratio(1.0, decode(stored, e4m3(), NATIVE) * tl.div_rn(1.0, gain)), finite)
+        codes = tl.arange(0, 128).to(tl.uint8)  # division is slow, and a tile has more blocks than there are scales
+        table = _or_nan(_capped_ratio(1.0, decode(codes, e4m3(), NATIVE) * tl.div_rn(1.0, gain)), codes != 0x7F)
+        multiplier = tl.reshape(tl.gather(table, tl.ravel(stored.to(tl.int32)), 0), stored.shape)
     else:
         LARGEST: tl.constexpr = ENCODING.format.element.largest
         multiplier = tl.minimum(tl.div_rn(LARGEST, tl.where(largest == 0, LARGEST, size)), _FLOAT32_MAX)

@@ -89,7 +89,7 @@ def encode_fp4(x: torch.Tensor, multiplier: torch.Tensor, noise: torch.Tensor | 
     else:
         fixed = torch.where(size < 1, (size * 2**23).round().int(), size.view(torch.int32) - (126 << 23))
         codes = (fixed + noise) >> 22  # the code, and under it 22 bits of a step
-    codes = codes.to(torch.uint8) | (x.signbit().to(torch.uint8) << 3)
+    codes = codes.to(torch.uint8) | ((x.signbit() & ~multiplier.isnan()).to(torch.uint8) << 3)
     return codes[..., ::2] | (codes[..., 1::2] << 4)
 
 
@@ -114,12 +114,20 @@ def rotate(blocks: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def draw_noise(seed: torch.Tensor, lines: int, length: int, columns: bool) -> torch.Tensor:
-    """22 random bits for each element. Philox 4x32 serves 8 adjacent ones, counting by their place in the copy."""
-    line, group = torch.meshgrid(*(torch.arange(n, device=seed.device) for n in (lines, length // 8)), indexing="ij")
+    """For each element, a part of a step in units of 2^-22. Its top 16 bits are random.
+
+    Philox 4x32 serves 32 adjacent elements, counting by their place in the copy. Its four words and the four XORs of
+    three of them make eight words, of which any three are independent. Each byte leads for one element and trails for
+    its neighbour, where it decides one rounding in 256.
+    """
+    counts = (torch.arange(n, device=seed.device) for n in (lines, (length + 31) // 32))
+    line, group = torch.meshgrid(*counts, indexing="ij")
     words, low, high = [group, line, line * 0 + columns, line * 0], seed & _WORD, seed >> 32
     for _ in range(PHILOX_ROUNDS):
         first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
         words = [((second >> 32) ^ words[1] ^ low) & _WORD, second, ((first >> 32) ^ words[3] ^ high) & _WORD, first]
         low, high = low + 0x9E3779B9, high + 0xBB67AE85
-    parts = [((word >> shift) & 0x3FFFFF).int() for word in words for shift in (0, 10)]
-    return rearrange(parts, "part line group -> line (group part)")
+    words += [word ^ words[0] ^ words[1] ^ words[2] ^ words[3] for word in words]
+    octets = [((word >> shift) & 0xFF).int() for word in words for shift in (0, 8, 16, 24)]
+    parts = [(octets[place ^ 1] << 14) | (octets[place] << 6) for place in range(32)]
+    return rearrange(parts, "part line group -> line (group part)")[:, :length]
