@@ -8,6 +8,17 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def as_stored(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Float32 x rounded to DTYPE, in float32."""
+    if DTYPE == tl.bfloat16:  # Triton would round on the slow unit that exp uses, and then shift
+        PTX: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        x = tl.inline_asm_elementwise(PTX, "=r,f", [x], tl.int32, is_pure=True, pack=1).to(tl.float32, bitcast=True)
+    else:
+        x = x.to(DTYPE).to(tl.float32)
+    return x
+
+
+@triton.jit
 def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     return libdevice.exp(x) if PRECISE else tl.exp2(x * _LOG2_E)
 

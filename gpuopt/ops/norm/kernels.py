@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from gpuopt.ops.maths import as_stored
 from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 
@@ -15,8 +16,9 @@ def _mean(values: tl.tensor, width: tl.tensor) -> tl.tensor:
 def _weighted(
     values: tl.tensor, weight: tl.tensor, columns: tl.tensor, width: tl.tensor, OFFSET: tl.constexpr
 ) -> tl.tensor:
+    """`columns` is a vector, or a row of a tile. Triton may lay the whole tile out as it loads such a row."""
     if weight is not None:
-        factor = tl.load(weight + columns[None, :], columns[None, :] < width, 0.0).to(tl.float32)
+        factor = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
         values *= factor + OFFSET if OFFSET != 0 else factor
     return values
 
@@ -40,7 +42,7 @@ def normalize(
     """The result in float32, from a tile whose dtype in memory is SOURCE."""
     normed = tile * inverse[:, None]
     if ROUND_FIRST:
-        normed = normed.to(SOURCE).to(tl.float32)
+        normed = as_stored(normed, SOURCE)
     return _weighted(normed, weight, columns, width, OFFSET)
 
 
@@ -98,7 +100,9 @@ def rms_norm_kernel(
         else:
             tile = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
         places, present = offsets(rows, columns, width, 1), inside(rows, columns, height, width)
-        tl.store(y + places, normalize(tile, inverse, weight, columns, width, SOURCE, OFFSET, ROUND_FIRST), present)
+        tl.store(
+            y + places, normalize(tile, inverse, weight, columns[None, :], width, SOURCE, OFFSET, ROUND_FIRST), present
+        )
         if total is not None:
             tl.store(total + places, tile, present)
     tl.store(inverse_rms + rows, inverse, rows < height)
@@ -126,7 +130,7 @@ def rms_norm_overlap_kernel(
     for j in range(tl.cdiv(width, WIDTH).to(tl.int32)):
         columns = span(j, WIDTH)
         present = inside(rows, columns, height, width)
-        dnormed = _weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns, width, OFFSET)
+        dnormed = _weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
         products += load_tile(x, x_strides, rows, columns, present) * inverse * dnormed
     tl.store(overlaps + rows, _mean(products, width), rows < height)
 
@@ -168,7 +172,7 @@ def rms_norm_backward_kernel(
         normed = load_tile(x, x_strides, rows, columns, present) * inverse
         grad = load_tile(dy, dy_strides, rows, columns, present)
         sums += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
-        dnormed = _weighted(grad, weight, columns, width, OFFSET)
+        dnormed = _weighted(grad, weight, columns[None, :], width, OFFSET)
         overlap = _mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)
         result = (dnormed - normed * overlap[:, None]) * inverse
         if dtotal is not None:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.ops.activation.formulas import activate, pull_back
+from gpuopt.ops.maths import as_stored
 from gpuopt.ops.norm.kernels import inverse_of, normalize
 from gpuopt.quant.cast.kernels import raise_scales, store_copies, store_copy
 from gpuopt.quant.cast.rounding import magnitude
@@ -28,7 +29,7 @@ class Producer:
 @triton.jit
 def _rounded(values: tl.tensor, x: tl.tensor, PRODUCER: tl.constexpr) -> tl.tensor:
     if not PRODUCER.in_float32:
-        values = values.to(x.dtype.element_ty).to(tl.float32)
+        values = as_stored(values, x.dtype.element_ty)
     return values
 
 
@@ -101,7 +102,7 @@ def fused_rows_kernel(
         tile = load_tile(x, (width, 1), rows, columns, inside(rows, columns, height, width))
         inverse = inverse_of(tile * tile, width, eps)
         tl.store(inverse_rms + rows, inverse, rows < height)
-        result = _normalized(tile, inverse, x, factor, columns, width, PRODUCER)
+        result = _normalized(tile, inverse, x, factor, columns[None, :], width, PRODUCER)
     else:
         result = _produce(x, factor, None, rows, columns, (height, width), PRODUCER)[0]
     store_copy(result, data, scale, i, 0, height, width, ROWS, False, NATIVE, True)
