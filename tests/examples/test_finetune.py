@@ -1,0 +1,54 @@
+"""The fine-tuning example, on a tiny model made here."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("accelerate")
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def finetune(tmp_path, monkeypatch):
+    """Runs the example in this process, which spares it the imports."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    sizes = dict(vocab_size=256, hidden_size=64, intermediate_size=96, num_attention_heads=2, num_hidden_layers=1)
+    LlamaForCausalLM(LlamaConfig(**sizes)).save_pretrained(tmp_path / "model")
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(*arguments):
+        common = ("--model", tmp_path / "model", "--output", tmp_path / "tuned", "--data", __file__, "--device", "cpu")
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *map(str, (*common, *arguments))])
+        runpy.run_path(str(EXAMPLES / "finetune.py"), run_name="__main__")
+
+    return run
+
+
+def test_learns_and_saves_a_stock_model(finetune, tmp_path, capsys):
+    finetune("--context", 32, "--steps", 10, "--lr", 0.01, "--prompt", "import")
+    output = capsys.readouterr().out
+    loaded, converted, tuned = (float(line.split()[-2]) for line in output.splitlines() if line.endswith("%"))
+    assert "Converted 7 of 8" in output and "it writes:\n\nimport" in output
+    assert converted == pytest.approx(loaded, rel=0.02) and tuned < 0.8 * loaded
+    before, after = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "tuned"))
+    assert after.config.architectures == ["LlamaForCausalLM"]
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
+    text = torch.tensor(
+        [PreTrainedTokenizerFast.from_pretrained(tmp_path / "tuned").encode(Path(__file__).read_text())]
+    )
+    assert after(text[:, :256], labels=text[:, :256]).loss < 0.85 * loaded
+
+
+def test_too_little_text_is_refused(finetune):
+    with pytest.raises(SystemExit, match="tokens, and a context of 1000 needs 20,000"):
+        finetune("--context", 1000)
