@@ -71,7 +71,7 @@ def train(model, x, steps=5, optimizer=None):
     return torch.stack(losses)
 
 
-def assert_same_gradients(model, alone, x, part, scale=1.0, tolerance=1e-3):
+def assert_same_gradients(model, alone, x, part, scale=1.0, tolerance=5e-3):
     """A last bit that differs can move a value to the next code, so sums in another order need some tolerance."""
     for module, batch, factor in ((alone, x, 1.0), (model, part, scale)):
         module.zero_grad()

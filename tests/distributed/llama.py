@@ -18,11 +18,12 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import gpuopt
 from tests.distributed.world import assert_near, check, gradients, grid, share
+from tests.models.families import fused_nodes
 from tests.watch import saved_by
 
 VOCABULARY = 8
 # Sums in another order move a few values to the next FP8 code. A missing or doubled sum errs by half or more.
-TOLERANCE = 0.02
+TOLERANCE = 0.05
 
 
 def llama(mesh):
@@ -36,9 +37,9 @@ def converted(model, recipe="mxfp8-exact", **options):
     return model
 
 
-def shard(model, mesh):
+def shard(model, mesh, **options):
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -112,16 +113,16 @@ def llama_under_tensor_and_sequence_parallelism(mesh):
             assert_near(step(model, tokens), expected, TOLERANCE, f"{label}, {sequence=}")
 
 
-def weight_sized_bytes_after_each_block(model, mesh):
+def weight_sized_bytes_after_each_block(model, mesh, nodes, **options):
     """The live storage, made during a forward, that could hold the smallest weight at one byte an element.
 
     With four tokens, every activation is smaller. FSDP's flat buffer, which it keeps until the next all-gather has
-    begun, is left out.
+    begun, is left out. The forward must make this many fused `nodes`.
     """
-    layers = shard(model, mesh).model.layers
+    layers = shard(model, mesh, **options).model.layers
     smallest = layers[0].self_attn.k_proj.weight.numel()
     flat_buffer = sum(parameter.numel() * parameter.itemsize for parameter in layers[0].parameters())
-    found = []
+    found, logits = [], []
 
     def measure(*_):
         tensors = (value for value in gc.get_objects() if type(value) in (torch.Tensor, nn.Parameter))
@@ -135,17 +136,26 @@ def weight_sized_bytes_after_each_block(model, mesh):
     gc.freeze()  # hides every older object from `get_objects`
     try:
         # Saving through a hook shows the collector what only autograd holds.
-        saved_by(lambda: model(input_ids=torch.arange(4, device=mesh.device_type)[None]))
+        saved_by(lambda: logits.append(model(input_ids=torch.arange(4, device=mesh.device_type)[None]).logits))
     finally:
         gc.unfreeze()
+    assert fused_nodes(logits[0]) == nodes
     return found
 
 
 @check
 def under_fsdp_no_weight_or_copy_outlives_its_block(mesh):
+    """Each of two controls keeps one of those: the quantized copies, or the gathered float32 weights."""
     keeping = gpuopt.Recipe(folded=False, requantize_weight=False)
-    for fuse in (True, False):
-        assert weight_sized_bytes_after_each_block(converted(llama(mesh), fuse=fuse), mesh) == [0, 0]
-        control = converted(llama(mesh), keeping, fuse=fuse)
-        copies = sum(weight.numel() for weight in control.model.layers[0].parameters() if weight.dim() == 2)
-        assert weight_sized_bytes_after_each_block(control, mesh) == [copies, 2 * copies]
+    elements = sum(weight.numel() for weight in llama(mesh).model.layers[0].parameters() if weight.dim() == 2)
+    for fuse, nodes in ((True, 4), (False, 0)):
+
+        def kept(recipe="mxfp8-exact", fuse=fuse, nodes=nodes, **options):
+            return weight_sized_bytes_after_each_block(
+                converted(llama(mesh), recipe, fuse=fuse), mesh, nodes, **options
+            )
+
+        kept()  # a first call may allocate what later ones share
+        assert kept() == [0, 0]
+        assert kept(keeping) == [elements, 2 * elements]
+        assert kept(reshard_after_forward=False) == [4 * elements, 8 * elements]

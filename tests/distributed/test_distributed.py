@@ -22,7 +22,11 @@ ON_ONE_GPU = {
     "tensor_parallel_training_tracks_one_process": {"recipes": ("mxfp8-folded",), "hidden": 192, "tokens": 64},
     "compiling_keeps_the_placements_and_the_bits": {"sizes": ()},
 }
-TWO_PROCESSES_ONLY = {"a_process_may_hold_nothing"}
+GLOO_ONLY = {
+    "a_process_may_hold_nothing",
+    "a_transposed_activation_and_a_norm_of_two_dimensions_work",
+    "changing_a_saved_dtensor_makes_backward_raise",
+}
 
 
 def python(*arguments):
@@ -44,13 +48,13 @@ def nccl_mesh():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         torch.cuda.set_device(0)
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 0))
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         yield init_device_mesh("cuda", (1,))
         dist.destroy_process_group()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in TWO_PROCESSES_ONLY])
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in GLOO_ONLY])
 def test_with_nccl_on_one_gpu(name, nccl_mesh):
     CHECKS[name](nccl_mesh, **ON_ONE_GPU.get(name, {}))
 
