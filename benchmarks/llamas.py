@@ -12,6 +12,8 @@ import gpuopt
 from benchmarks.measure import Work
 from gpuopt.models.parents import BlockGraft, ReaderGraft
 from gpuopt.nn.graft import Graft, ungraft
+from gpuopt.ops.cross_entropy import sweep
+from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 
 Model = Any
 VOCABULARY = 32000
@@ -52,6 +54,16 @@ def _without(model: Model, *grafts: type) -> None:
             ungraft(module)
 
 
+def _without_cublas(model: Model) -> None:
+    """The loss's weight gradient is the one product that gpuopt gives to cuBLAS."""
+
+    def choose(*arguments: Any) -> SweepConfig:
+        return choose_sweep(*arguments[:-1], has_cublas=False)  # type: ignore[misc]
+
+    _ours(model)
+    model.forward = mock.patch.object(sweep, "choose_sweep", choose)(model.forward)
+
+
 _ours = partial(gpuopt.convert, fused_loss=True)
 # Each has what the one before it has, but that the last two are alternatives.
 FUSIONS: dict[str, Callable[[Model], object]] = {
@@ -70,6 +82,7 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
     "torchao tensorwise": partial(_torchao, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao, recipe="rowwise"),
     "gpuopt": _ours,
+    "gpuopt, no cuBLAS": _without_cublas,
     **FUSIONS,
 }
 

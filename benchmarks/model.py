@@ -64,7 +64,7 @@ def _compare(names: Iterable[str]) -> Iterator[Row]:
 
 def llama() -> Iterator[Row]:
     """Four layers of Llama 3 8B's shape, vocabulary 32000, 4 x 4096 tokens."""
-    return _compare(["bf16, compiled", *PEERS, "gpuopt", "gpuopt, compiled"])
+    return _compare(["bf16, compiled", *PEERS, "gpuopt", "gpuopt, compiled", "gpuopt, no cuBLAS, compiled"])
 
 
 def llama_fusions() -> Iterator[Row]:

@@ -61,6 +61,7 @@ def test_converts_fuses_and_reverts(family):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_trains_in_bfloat16(real_device, family, autocast):
     model, batch = make(family, real_device, torch.float32 if autocast else torch.bfloat16)
+    model.eval()  # a GPU's dropout mask depends on the dtype, and autocast runs a GELU that is spelled out in float32
     with torch.autocast(real_device.type, torch.bfloat16, enabled=autocast):
         expected, logits = step(model, batch), model(**batch).logits
         gpuopt.convert(model)

@@ -77,7 +77,8 @@ def test_any_shape_of_vocabulary(device, classes, monkeypatch):
     if device.type == "cpu":  # the interpreter takes minutes over matmuls this wide
         monkeypatch.setattr(sweep, "multiply", lambda _, a, b, out, bias=None: out.copy_(a.float() @ b.float()))
         monkeypatch.setattr(sweep.launcher, "rescale", sweep.reference.rescale)
-    inputs, target = problem(device, 3, 2 if device.type == "cpu" else 32, classes)
+    # A row of dx hangs on how one value rounds, so a few wide rows would compare luck.
+    inputs, target = problem(device, *((3, 2) if device.type == "cpu" else (64, 32)), classes)
     assert_loss(inputs[:2], target)
 
 

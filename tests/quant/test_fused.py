@@ -67,6 +67,14 @@ def test_wide_layers(cuda, recipe, features, width):
     compare(node, leaf(cuda, 2100, features))
 
 
+@pytest.mark.parametrize("features", [45, 8200])
+def test_a_norm_adds_the_gradients_of_three_layers(kernel_device, features):
+    if features > 8192 and kernel_device.type == "cpu":
+        pytest.skip("too wide for the interpreter")
+    node = Node("mxfp8-folded", norm={}, widths=(16, 8, 24), features=features).to(kernel_device, BF16)
+    compare(node, leaf(kernel_device, 9, features))
+
+
 @pytest.mark.large
 def test_past_2_31_elements(cuda):
     node = Node("mxfp8-folded", **KINDS["norm, gated"] | {"widths": (2048, 2048)}, bias=False).to(cuda, BF16)

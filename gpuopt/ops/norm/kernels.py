@@ -135,6 +135,16 @@ def rms_norm_overlap_kernel(
     tl.store(overlaps + rows, _mean(products, width), rows < height)
 
 
+@triton.jit
+def _plus(
+    grad: tl.tensor, part: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """The sum with a tile of contiguous `part`, rounded as autograd would have stored it."""
+    if part is not None:
+        grad = as_stored(grad + load_tile(part, (width, 1), rows, columns, present), part.dtype.element_ty)
+    return grad
+
+
 @triton.jit(do_not_specialize=["height", "bands"])
 def rms_norm_backward_kernel(
     dy: tl.tensor,
@@ -143,6 +153,8 @@ def rms_norm_backward_kernel(
     weight: tl.tensor,
     inverse_rms: tl.tensor,
     overlaps: tl.tensor,
+    second_dy: tl.tensor,
+    third_dy: tl.tensor,
     dx: tl.tensor,
     partial_sums: tl.tensor,
     height: tl.int64,
@@ -171,6 +183,7 @@ def rms_norm_backward_kernel(
         inverse = tl.load(inverse_rms + rows, rows < height, 0.0)[:, None]
         normed = load_tile(x, x_strides, rows, columns, present) * inverse
         grad = load_tile(dy, dy_strides, rows, columns, present)
+        grad = _plus(_plus(grad, second_dy, rows, columns, width, present), third_dy, rows, columns, width, present)
         sums += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
         dnormed = _weighted(grad, weight, columns[None, :], width, OFFSET)
         overlap = _mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)

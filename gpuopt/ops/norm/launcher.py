@@ -1,6 +1,7 @@
 """Choosing tiles for the RMSNorm kernels and launching them."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dty
 from gpuopt.runtime.memory import all_strided, empty, strided
 
 Tensor = torch.Tensor
+_WIDEST_STAGED = 8192
 
 
 def choose_forward(device: Device, width: int) -> Tile:
@@ -22,9 +24,9 @@ def choose_forward(device: Device, width: int) -> Tile:
 
 def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
     """`element_bytes` is what the kernel loads for each element, over all of its inputs."""
-    if 8192 < width <= 16384:  # the registers are full, and staging would spill them
+    if _WIDEST_STAGED < width <= 16384:  # the registers are full, and staging would spill them
         return LoopTile(1, 16384, warps=32)
-    height, padded, warps = whole_rows(width if width <= 8192 else 1024, 8192, per_thread=32)
+    height, padded, warps = whole_rows(width if width <= _WIDEST_STAGED else 1024, 8192, per_thread=32)
     # A strided input also passes through shared memory, in float32.
     room = (device.shared_bytes - 4 * height * padded - 2048) // (height * (padded * element_bytes + 8))
     if room < 2:
@@ -78,9 +80,9 @@ class _BackwardPlan(NamedTuple):
 def _plan_backward(
     device: Device, shape: tuple[int, int], offset: float, round_first: bool, strides: Strides, dtypes: Dtypes
 ) -> _BackwardPlan:
-    """`strides` are those of dy, dtotal and x; `dtypes` go on to the weight's and its gradient's."""
+    """`strides` are those of dy, dtotal and x; `dtypes` go on to the weight's, its gradient's and `more`'s."""
     height, width = shape
-    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[:4] if dtype is not None))
+    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[:4] + dtypes[5:] if dtype is not None))
     down, across = cdiv(height, tile.height), cdiv(width, tile.width)
     turns = max(cdiv(down, max(device.processors * tile.residents // max(across, 1), 1)), 1)
     bands = cdiv(down, turns)  # the fewest that finish in as many turns
@@ -105,9 +107,14 @@ def backward(
     inverse_rms: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
+    more: Sequence[Tensor] = (),
 ) -> None:
+    """`more` is up to two contiguous tensors like dy, which are added to it."""
+    if shape[1] > _WIDEST_STAGED:
+        dy, more = sum(more, dy), ()
     sources, strides = all_strided((dy, dtotal, x), shape)
-    plan = _plan_backward(device, shape, offset, round_first, strides, dtypes_of(dy, dtotal, x, weight, dweight))
+    dtypes = dtypes_of(dy, dtotal, x, weight, dweight, *more)
+    plan = _plan_backward(device, shape, offset, round_first, strides, dtypes)
     # A saved-tensor hook may hand the row statistics back with other strides.
     weight, inverse_rms = None if weight is None else weight.contiguous(), inverse_rms.contiguous()
     overlaps = None
@@ -115,6 +122,6 @@ def backward(
         overlaps = empty(dx, shape[:1], torch.float32)
         plan.overlap(sources[0], sources[2], weight, inverse_rms, overlaps)
     partial_sums = None if dweight is None else empty(dx, (plan.bands, shape[1]), torch.float32)
-    plan.write(*sources, weight, inverse_rms, overlaps, dx, partial_sums)
+    plan.write(*sources, weight, inverse_rms, overlaps, *(*more, None, None)[:2], dx, partial_sums)
     if dweight is not None:
         plan.finish_sums(partial_sums, dweight)

@@ -60,7 +60,7 @@ def _allocate_backward(
     return empty(x, x.shape, x.dtype), dweight
 
 
-def run_backward(
+def _run_backward(
     dy: Tensor,
     dtotal: Tensor | None,
     x: Tensor,
@@ -71,10 +71,17 @@ def run_backward(
     offset: float,
     round_first: bool,
 ) -> Outputs:
-    tensors, device = (dy, dtotal, x, weight, inverse_rms), describe(x.device)
-    grads = _allocate_backward(*tensors, weight_grad)
-    backward = launcher.backward if device.has_kernels else reference.backward
-    backward(device, _matrix_shape(x.shape, dims), offset, round_first, *tensors, *grads)
+    return pull_back((dy, dtotal, x, weight, inverse_rms), weight_grad, dims, offset, round_first)
+
+
+def pull_back(
+    tensors: Sequence[Any], weight_grad: bool, dims: int, offset: float, round_first: bool, more: Sequence[Tensor] = ()
+) -> Outputs:
+    """The backward op on its `tensors`, where dy may have `more` parts."""
+    x, grads = tensors[2], _allocate_backward(*tensors, weight_grad)
+    device = describe(x.device)
+    backward: Any = launcher.backward if device.has_kernels else reference.backward
+    backward(device, _matrix_shape(x.shape, dims), offset, round_first, *tensors, *grads, more)
     return grads
 
 
@@ -91,5 +98,5 @@ def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Outputs:
     return dx, dx, dweight
 
 
-_backward = define_backward("rms_norm", 1, run_backward, _allocate_backward)
+_backward = define_backward("rms_norm", 1, _run_backward, _allocate_backward)
 normalize = define_forward("rms_norm", 1, run, _allocate, _save, _gradients, results=2)

@@ -1,5 +1,7 @@
 """RMSNorm in plain PyTorch, in float32. Each function takes its launcher's arguments, and writes the same outputs."""
 
+from collections.abc import Sequence
+
 import torch
 
 from gpuopt.runtime.device import Device
@@ -44,8 +46,9 @@ def backward(
     inverse_rms: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
+    more: Sequence[Tensor] = (),
 ) -> None:
-    dy, inverse_rms = dy.reshape(shape).float(), inverse_rms[:, None]
+    dy, inverse_rms = sum(more, dy).reshape(shape).float(), inverse_rms[:, None]
     normed, dnormed = x.reshape(shape) * inverse_rms, _weighted(dy, weight, offset)
     grad = (dnormed - normed * (dnormed * normed).mean(1, keepdim=True)) * inverse_rms
     dx.view(shape).copy_(grad if dtotal is None else grad + dtotal.reshape(shape))

@@ -29,18 +29,24 @@ class ScanConfig(Tile):
     stages: int = 1
 
 
-def choose_rows(width: int, is_norm: bool) -> Tile:
-    return Tile(*whole_rows(max(width, 32), 2048, per_thread=16 if is_norm else 32))
+@dataclass(frozen=True)
+class CopiesConfig(Tile):
+    group: int = 1  # tiles that are taken downwards before the next across
+
+
+def choose_rows(width: int) -> Tile:
+    return Tile(*whole_rows(max(width, 32), 2048, per_thread=32))
 
 
 def choose_scan(is_norm: bool) -> ScanConfig:
-    return ScanConfig(16, 256, warps=4, turns=4) if is_norm else ScanConfig(8, 256, warps=4, turns=16)
+    """An activation's program is one warp, whose row maxima need no barrier."""
+    return ScanConfig(32, 128, warps=2, turns=4) if is_norm else ScanConfig(2, 256, warps=1, turns=32, stages=3)
 
 
-def choose_copies(is_norm: bool, folded: bool) -> Tile:
+def choose_copies(is_norm: bool, folded: bool) -> CopiesConfig:
     if not folded:
-        return Tile(32, 64, warps=2)
-    return Tile(64, 128, warps=4) if is_norm else Tile(64, 64, warps=4)
+        return CopiesConfig(32, 64, warps=2)
+    return CopiesConfig(64, 128, warps=4) if is_norm else CopiesConfig(64, 64, warps=4)
 
 
 def _producer(maker: Maker, dtype: torch.dtype | None) -> Producer:
@@ -59,7 +65,7 @@ def _plan_rows(
 ) -> Launch | None:
     if not encoding.format.is_mxfp8 or shape[1] > widest_row(device):
         return None
-    tile, eps = choose_rows(shape[1], isinstance(maker, Norm)), maker.eps if isinstance(maker, Norm) else 0.0
+    tile, eps = choose_rows(shape[1]), maker.eps if isinstance(maker, Norm) else 0.0
     constants = tile.constants(PRODUCER=_producer(maker, dtypes[0]), ROWS=encoding, NATIVE=device.has_fp8)
     return Launch(kernels.fused_rows_kernel, cdiv(shape[0], tile.height), (*shape, eps), constants)
 
@@ -106,7 +112,7 @@ def _plan_copies(
         constants = band.constants(**common, TURNS=band.turns, STAGES=band.stages)
         scan = Launch(kernels.fused_scales_kernel, programs, shape, constants)
     tile = choose_copies(is_norm, folded)
-    constants = tile.constants(**common, NATIVE=device.has_fp8)
+    constants = tile.constants(**common, NATIVE=device.has_fp8, GROUP=tile.group)
     write, down = (
         Launch(kernels.fused_copies_kernel, tile.programs(*shape), shape, constants),
         cdiv(shape[0], tile.height),

@@ -1,5 +1,6 @@
 """The fused node's forward and backward, composed from casts and scaled matmuls. No autograd here."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -142,9 +143,7 @@ def backward(
         parameter_grads(copies, readers, hidden)
         del hidden
 
-    inputs = total = None
-    if any(w_dtypes[:readers]):
-        inputs = _input_columns(kept, plan)
+    inputs, parts = _input_columns(kept, plan) if any(w_dtypes[:readers]) else None, []
     for index in reversed(range(readers)):  # the order in which autograd would add up separate layers
         if plan.activation is not None:
             copies = made.pop()
@@ -153,18 +152,17 @@ def backward(
         else:
             continue
         if grad_dtype is not None:
-            part = input_grad(copies[0], index, shape, grad_dtype)
-            total = part if total is None else total.add_(part)
-            del part
+            parts.append(input_grad(copies[0], index, shape, grad_dtype))
         copies = (None, *copies[1:])
         parameter_grads(copies, index, inputs)
         del copies
 
-    norm_grad = None
-    if plan.norm is not None and total is not None:
-        assert kept.x is not None and kept.inverse_rms is not None
-        options = (dtypes[1] is not None, 1, plan.norm.offset, plan.norm.round_first)
-        total, norm_grad = norms.run_backward(total, None, kept.x, kept.norm_weight, kept.inverse_rms, *options)
+    total = norm_grad = None
+    if parts and plan.norm is None:
+        total = functools.reduce(Tensor.add_, parts)
+    elif parts and plan.norm is not None:
+        tensors = (parts[0], None, kept.x, kept.norm_weight, kept.inverse_rms)
+        total, norm_grad = norms.pull_back(tensors, dtypes[1] is not None, 1, *plan.norm[2:], parts[1:])
     return [total if dtypes[0] else None, norm_grad, *w_grads, *bias_grads]
 
 
