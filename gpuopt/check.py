@@ -106,6 +106,33 @@ def _check_op(device: torch.device, ours: Callable[..., Tensor], theirs: Callabl
     return _verdict(names, found, _train(ours, inputs, dy, "cpu"), true, _LIMIT)
 
 
+def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
+    """Against the same layers called one by one on the device, which the other checks cover."""
+    M, K, N = sizes
+    mlp = gpuopt.MXMLP(K, N, device="meta", norm=gpuopt.RMSNorm(K, device="meta"))
+    names = [name for name, _ in mlp.named_parameters()]
+    inputs = [_random(M, K), *(_random(*weight.shape) / K ** (weight.dim() / 2 - 0.5) for weight in mlp.parameters())]
+
+    def run(x: Tensor, *weights: Tensor) -> Tensor:
+        return torch.func.functional_call(mlp, dict(zip(names, weights, strict=True)), x)
+
+    dy = _random(M, K)
+    found = _train(run, inputs, dy, device)
+    with mlp.up_proj.register_forward_hook(lambda *_: None):
+        expected = [result.cpu() for result in _train(run, inputs, dy, device)]
+    # A sum in another order can move a rounding to FP8, and with it a whole row.
+    return f"error {_compare(['Y', 'dX', *names], found, expected, 5 * _LIMIT):.1e}"
+
+
+def _check_loss(device: torch.device, sizes: tuple[int, int, int]) -> str:
+    M, K, N = sizes
+    inputs, target = (_random(M, K), _random(N, K) / K**0.5), torch.randint(N, (M,), generator=_generator)
+    ours = _train(partial(gpuopt.linear_cross_entropy, target=target.to(device)), inputs, torch.ones(()), device)
+    true = _train(lambda *pair: F.cross_entropy(F.linear(*pair), target), inputs, torch.ones(()), torch.float32)
+    found, expected = ([torch.atleast_1d(result) for result in results] for results in (ours, true))
+    return f"error {_compare(['the loss', 'dX', 'dW'], found, expected, 2 * _LIMIT):.1e}"
+
+
 def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
     card = describe(device)
@@ -133,6 +160,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "softmax", partial(op, partial(gpuopt.softmax, dim=-1), partial(F.softmax, dim=-1), x)
     fused = (partial(gpuopt.matmul, activation="silu"), lambda a, b, bias: F.silu(a @ b + bias))
     yield "matmul", partial(op, *fused, x, _random(K, N) / K**0.5, _random(N))
+    yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N))
+    yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N))
 
 
 def _introduce(device: torch.device) -> None:

@@ -12,7 +12,8 @@ from gpuopt.models.audit_advice import advise
 from gpuopt.models.audit_probe import Probe
 from gpuopt.models.audit_report import AuditReport
 from gpuopt.models.preserve import preserved
-from gpuopt.models.survey import find_heads, find_linears, obstacle
+from gpuopt.models.survey import check_model, find_heads, find_linears, obstacle
+from gpuopt.nn.linear import Quantized
 from gpuopt.quant.recipe import Recipe, get_recipe
 
 
@@ -31,15 +32,14 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
         ValueError: The model is sharded or has no layer to measure; or `step` calls no such layer, runs no backward
             or calls an optimizer.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    check_model(model)
     if not callable(step):
         raise TypeError(f"step must be a function that runs a forward and a backward; got {type(step).__name__}")
     asked = None if recipe is None else get_recipe(recipe)
     _check_whole(model)
     linears = find_linears(model)
     names = {layer: name for name, layer in model.named_modules()}
-    converted = {layer: own for layer in names if (own := _own_recipe(layer)) is not None}
+    converted: dict[nn.Module, Recipe] = {layer: layer.recipe for layer in names if isinstance(layer, Quantized)}
     recipes = converted
     if asked is not None or not converted:
         convertible = {layer for layer, aliases in linears.items() if obstacle(layer, aliases) is None}
@@ -59,12 +59,6 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
         _converted=frozenset(names[layer] for layer in converted),
         _measured_under=tuple(dict.fromkeys(recipes.values())),
     )
-
-
-def _own_recipe(module: nn.Module) -> Recipe | None:
-    """The recipe of a converted layer. A parent that fuses several layers has no weight of its own."""
-    recipe = getattr(module, "recipe", None)
-    return recipe if isinstance(recipe, Recipe) and isinstance(getattr(module, "weight", None), torch.Tensor) else None
 
 
 def _check_whole(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuopt.models.audit_measure import ProductAudit, Tally
+from gpuopt.models.survey import is_conv1d
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.memory import as_matrix
 
@@ -34,7 +35,7 @@ class Probe:
         weight = layer.weight
         assert isinstance(weight, Tensor)
         wants_dw, weight = weight.requires_grad, weight.detach()
-        if hasattr(layer, "nf"):  # GPT-2's Conv1D, converted or not, stores [in, out]
+        if is_conv1d(layer):
             weight = weight.T
         self.called = True
         if torch._C._current_graph_task_id() == -1:  # a call during backward is a checkpoint's repeat

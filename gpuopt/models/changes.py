@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from gpuopt.models.loss import unfuse_loss
 from gpuopt.models.survey import check_model
 from gpuopt.nn.graft import Graft, graft, own_class, set_class, ungraft
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.linear import MXLinear, Quantized
 
 _UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 
@@ -46,14 +45,20 @@ def revert(model: nn.Module) -> None:
         ValueError: A converted module has been given a parametrization since. Nothing is changed then.
     """
     check_model(model)
-    changed = {module: name for name, module in model.named_modules() if _UNDO in vars(module)}
+    changed = {module: name for name, module in model.named_modules() if _UNDO in vars(module) or _is_converted(module)}
     for module, name in changed.items():
         if nn.utils.parametrize.is_parametrized(module) and own_class(module).__name__.startswith("Parametrized"):
             raise ValueError(f"model must have no parametrization on a converted module; got one on {name!r}")
     for module in changed:
         if isinstance(module, Quantized):
             module._drop_copies()
-        for undo in vars(module).pop(_UNDO):
+        for undo in vars(module).pop(_UNDO, ()):
             undo(module)
-    for module in model.modules():
-        unfuse_loss(module)
+        if _is_converted(module):
+            _restore(nn.Linear, ("_recipe",), module)
+
+
+def _is_converted(module: nn.Module) -> bool:
+    """Such a Linear has no record of the change, so that its pickle names no more than MXLinear and Recipe."""
+    name = own_class(module).__name__.removeprefix("Parametrized")
+    return isinstance(module, MXLinear) and not module._was_built and name == MXLinear.__name__

@@ -1,14 +1,16 @@
 """Checkpointing each block of a model."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from gpuopt.models.changes import become, on_revert
+from gpuopt.models.known import transformers_name
 from gpuopt.models.parents import CheckpointGraft
-from gpuopt.nn.graft import Graft, graft, ungraft
+from gpuopt.nn.graft import Graft, graft, has_own_forward, ungraft
 
 
 def _switch(model: Any, verb: str) -> Callable[..., None]:
@@ -16,9 +18,15 @@ def _switch(model: Any, verb: str) -> Callable[..., None]:
     return getattr(model, f"activation_checkpointing_{verb}", None) or getattr(model, f"gradient_checkpointing_{verb}")
 
 
-def _disable(had_input_hook: bool, model: Any) -> None:
+def _disable(model: Any) -> None:
     _switch(model, "disable")()
-    if not had_input_hook and _has_input_hook(model):
+
+
+def _enable(model: Any) -> None:
+    """transformers adds a hook that only the reentrant mode needs, and that cannot be pickled."""
+    had_hook = _has_input_hook(model)
+    _switch(model, "enable")({"use_reentrant": False})
+    if not had_hook and _has_input_hook(model):
         model.disable_input_require_grads()
 
 
@@ -27,7 +35,8 @@ def _has_input_hook(model: Any) -> bool:
 
 
 def _own_checkpointers(module: nn.Module) -> list[Any]:
-    if getattr(type(module), "supports_gradient_checkpointing", False):
+    is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).mro())
+    if is_pretrained and module.supports_gradient_checkpointing:
         return [module]
     return [found for child in module.children() for found in _own_checkpointers(child)]
 
@@ -36,19 +45,32 @@ def _regraft(mixin: type[Graft], block: nn.Module) -> None:
     graft(block, mixin)
 
 
-def checkpoint_blocks(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """A transformers model does it itself, since it must also keep its blocks from writing a cache twice."""
-    covered: set[nn.Module] = set()
-    for owner in _own_checkpointers(model):
-        covered.update(owner.modules())
-        if not any(vars(module).get("gradient_checkpointing") for module in owner.modules()):
-            on_revert(owner, partial(_disable, _has_input_hook(owner)))
-            _switch(owner, "enable")({"use_reentrant": False})
-    for block in blocks:
-        if block in covered or isinstance(block, CheckpointGraft):
-            continue
-        inner = block._mixin if isinstance(block, Graft) else None
-        if inner is not None:
-            ungraft(block)
-            on_revert(block, partial(_regraft, inner))
-        become(block, CheckpointGraft, _inner=inner)
+def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Have each transformers model checkpoint itself, since it must keep its blocks from writing a cache twice.
+
+    Returns the other blocks, for `checkpoint_block`. If this raises, nothing has changed.
+    """
+    owners = _own_checkpointers(model)
+    covered = {module for owner in owners for module in owner.modules()}
+    others = [block for block in blocks if block not in covered and not isinstance(block, CheckpointGraft)]
+    for block in others:
+        if has_own_forward(block) or transformers_name(block):
+            problem = "a replaced forward" if has_own_forward(block) else "no model around it that can checkpoint it"
+            raise ValueError(f"checkpoint must be False for this model; got a {type(block).__name__} with {problem}")
+    idle = [owner for owner in owners if not any(vars(m).get("gradient_checkpointing") for m in owner.modules())]
+    with ExitStack() as undo:
+        for owner in idle:
+            _enable(owner)
+            undo.callback(_disable, owner)
+        undo.pop_all()
+    for owner in idle:
+        on_revert(owner, _disable)
+    return others
+
+
+def checkpoint_block(block: nn.Module) -> None:
+    inner = block._mixin if isinstance(block, Graft) else None
+    if inner is not None:
+        ungraft(block)
+        on_revert(block, partial(_regraft, inner))
+    become(block, CheckpointGraft, _gpuopt_inner=inner)

@@ -9,11 +9,12 @@ from torch import nn
 
 from gpuopt.models import fusing
 from gpuopt.models.changes import become, on_revert
-from gpuopt.models.checkpoints import checkpoint_blocks
+from gpuopt.models.checkpoints import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.leaves import Conv1DGraft
 from gpuopt.models.loss import find_causal_models, fuse_loss
 from gpuopt.models.report import Report, make_report, summarize
 from gpuopt.models.survey import Linears, check_model, features_of, find_heads, find_linears, find_stacks, obstacle
+from gpuopt.nn.graft import set_class
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import Recipe, get_recipe
 from gpuopt.runtime.checks import check_flag
@@ -47,7 +48,7 @@ def convert(
         include_head: Convert the output head too. It is the layer that quantizing harms most.
         keep_first: Leave this many blocks at the start of each stack alone.
         keep_last: Likewise at the end.
-        checkpoint: Run each block again in backward, and save only its inputs.
+        checkpoint: Run each block again in backward, and save only its inputs. A BatchNorm then updates twice.
 
     Raises:
         ValueError: A pattern skips no Linear, no Linear is left to convert, or an option finds nothing to act on.
@@ -83,18 +84,23 @@ def convert(
         raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
     causal_models = find_causal_models(model) if fused_loss else []
     others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
-    leaves, unfused = fusing.choose_leaves(others)
+    leaves, unfused = fusing.choose_leaves(others, set(chosen))
+    blocks = enable_own_checkpointing(model, [block for stack in stacks for block in stack]) if checkpoint else []
 
-    for layer in chosen:
-        become(layer, MXLinear if isinstance(layer, nn.Linear) else Conv1DGraft, _recipe=recipe)
+    for layer in chosen:  # nothing raises from here on
+        if isinstance(layer, nn.Linear):
+            set_class(layer, MXLinear)
+        else:
+            become(layer, Conv1DGraft, _recipe=recipe)
+        layer.recipe = recipe
     for change in leaves.values():
         change()
-    fusing.graft_parents(others)
+    unfused |= fusing.graft_parents(model, others, set(chosen))
     _disable_encoder_fast_paths(model)
     for causal_model in causal_models:
         fuse_loss(causal_model)
-    if checkpoint:
-        checkpoint_blocks(model, [block for stack in stacks for block in stack])
+    for block in blocks:
+        checkpoint_block(block)
     converted = {linears[layer][0]: layer for layer in chosen}
     return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(leaves), unfused)
 
@@ -139,7 +145,7 @@ def _match(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dic
 
 
 def _stay_on_slow_path(module: nn.Module, args: object) -> None:
-    """A hook that does nothing: nn.TransformerEncoderLayer calls its children only if one of them has a hook."""
+    """A hook that does nothing: nn.TransformerEncoderLayer calls its children only if it or they have a hook."""
 
 
 def _disable_encoder_fast_paths(model: nn.Module) -> None:
@@ -151,8 +157,8 @@ def _disable_encoder_fast_paths(model: nn.Module) -> None:
         if layers and isinstance(module, nn.TransformerEncoder):
             on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
             module.use_nested_tensor = False
-        elif layers and _stay_on_slow_path not in layers[0]._forward_pre_hooks.values():
-            on_revert(layers[0], partial(_remove_hook, layers[0].register_forward_pre_hook(_stay_on_slow_path).id))
+        elif layers and _stay_on_slow_path not in module._forward_pre_hooks.values():
+            on_revert(module, partial(_remove_hook, module.register_forward_pre_hook(_stay_on_slow_path).id))
 
 
 def _use_nested_tensor(use: bool, encoder: Any) -> None:

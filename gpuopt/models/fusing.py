@@ -13,25 +13,34 @@ from gpuopt.models.leaves import GELUGraft, NormGraft, find_rule
 from gpuopt.models.parents import BlockGraft, ReaderGraft, SequentialGraft, find_run, fusable_activation
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.fusion import is_fusable
-from gpuopt.nn.graft import Graft
+from gpuopt.nn.graft import Graft, has_own_forward
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm, RMSNorm
 from gpuopt.quant.recipe import quantizes_all
 
 Change = Callable[[], None]
+_REPLACED = "its forward has been replaced"
 
 
-def choose_leaves(modules: dict[str, nn.Module]) -> tuple[dict[str, Change], dict[str, str]]:
-    """The change for each norm and GELU that gpuopt's kernels match, and why each other RMSNorm stays."""
+def choose_leaves(
+    modules: dict[str, nn.Module], chosen: Collection[nn.Module]
+) -> tuple[dict[str, Change], dict[str, str]]:
+    """The change for each norm and GELU that gpuopt's kernels match, and why each other RMSNorm stays.
+
+    Those with no converted layer under their parent stay, since gpuopt's support less than PyTorch's do.
+    """
     changes: dict[str, Change] = {}
     reasons = {}
     has_float64 = any(p.dtype == torch.float64 for module in modules.values() for p in module.parameters(False))
+    near = {child for parent in modules.values() if _holds(parent, chosen) for child in parent.children()}
     for name, module in modules.items():
         if isinstance(module, Graft | FusableNorm | GELU):
             continue
-        foreign, kind = transformers_name(module), type(module).__name__
-        if "forward" in vars(module) or has_float64:
-            reason = "the model holds float64" if has_float64 else "its forward has been replaced"
+        foreign = transformers_name(module)
+        if module not in near:
+            reason = "no layer beside it is converted"
+        elif has_own_forward(module) or has_float64:
+            reason = "the model holds float64" if has_float64 else _REPLACED
         elif type(module) in (nn.GELU, nn.RMSNorm):
             options = {} if type(module) is nn.GELU else {"round_before_weight": False, "weight_offset": 0.0}
             changes[name] = partial(become, module, RMSNorm if options else GELU, **options)
@@ -41,25 +50,40 @@ def choose_leaves(modules: dict[str, nn.Module]) -> tuple[dict[str, Change], dic
             changes[name] = partial(become, module, NormGraft, _rule=rule)
         else:
             reason = "it does not compute what gpuopt.rms_norm does" if foreign else "its class is not known"
-        if name not in changes and "RMSNorm" in kind:
+        if name not in changes and "RMSNorm" in type(module).__name__:
             reasons[name] = reason
     return changes, reasons
 
 
-def graft_parents(modules: dict[str, nn.Module]) -> None:
-    """Each decides on every call what it can fuse, since hooks and adapters come and go."""
+def _holds(parent: nn.Module, layers: Collection[nn.Module]) -> bool:
+    return any(module in layers for module in parent.modules())
+
+
+def _graft_for(name: str, module: nn.Module) -> type[Graft] | None:
+    known = transformers_name(module)
+    if known in READERS and not name.endswith(CROSS_ATTENTION):
+        layers, activation = READERS[known]
+        return ReaderGraft if all(hasattr(module, child) for child in (*layers, activation or layers[0])) else None
+    if known in BLOCKS:
+        return BlockGraft if all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair) else None
+    return SequentialGraft if type(module) is nn.Sequential and _runs(module) else None
+
+
+def graft_parents(model: nn.Module, modules: dict[str, nn.Module], chosen: Collection[nn.Module]) -> dict[str, str]:
+    """Each decides on every call what it can fuse, since hooks and adapters come and go. Returns why any cannot."""
+    reasons, blocks = {}, set()
     for name, module in modules.items():
-        if isinstance(module, Graft) or not any(isinstance(child, Quantized) for child in module.modules()):
-            continue
-        known = transformers_name(module)
-        if known in READERS and not name.endswith(CROSS_ATTENTION):
-            layers, activation = READERS[known]
-            if all(hasattr(module, child) for child in (*layers, activation or layers[0])):
-                become(module, ReaderGraft)
-        elif known in BLOCKS and all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair):
-            become(module, BlockGraft)
-        elif type(module) is nn.Sequential and _runs(module):
-            become(module, SequentialGraft)
+        mixin = None if isinstance(module, Graft) or not _holds(module, chosen) else _graft_for(name, module)
+        if mixin is not None and has_own_forward(module):
+            reasons[name] = _REPLACED
+        elif mixin is BlockGraft:
+            blocks.add(type(module))
+        elif mixin is not None:
+            become(module, mixin)
+    # Blocks are found by their class, to be sharded, so those that were left alone get the idle graft too.
+    for module in [module for module in model.modules() if type(module) in blocks]:
+        become(module, BlockGraft)
+    return reasons
 
 
 Node = tuple[nn.Module | None, list[Any], str | None]  # a norm, the layers and an activation
@@ -86,14 +110,14 @@ def find_nodes(model: nn.Module) -> dict[str, list[Node]]:
     norms = {
         getattr(module, reader): getattr(module, norm)
         for module in model.modules()
-        if isinstance(module, Graft) and transformers_name(module) in BLOCKS
+        if isinstance(module, BlockGraft)
         for norm, reader in BLOCKS[module._original.__name__].items()
     }
     nodes = {}
     for name, module in model.named_modules():
         if isinstance(module, ReaderGraft):
             nodes[name] = [_reader_node(module, norms.get(module))]
-        elif isinstance(module, SequentialGraft) or getattr(module, "_inner", None) is SequentialGraft:
+        elif isinstance(module, SequentialGraft) or vars(module).get("_gpuopt_inner") is SequentialGraft:
             nodes[name] = _runs(module)
     return nodes
 

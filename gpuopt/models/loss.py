@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.nn.graft import Graft, StandIn, graft, is_unobserved, original_forward, own_class, ungraft
+from gpuopt.models.changes import become
+from gpuopt.nn.graft import Graft, StandIn, has_own_forward, is_unobserved, original_forward, own_class
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.runtime.checks import FLOAT_DTYPES
 from gpuopt.runtime.memory import PLAIN_TYPES
@@ -103,7 +104,7 @@ def _known_class(module: nn.Module) -> str | None:
     """The class in `_SOFTCAPS` whose forward the module runs, if any. A subclass may have inherited it."""
     if isinstance(module, Graft):
         kind = module._original
-    elif "forward" in vars(module):
+    elif has_own_forward(module):
         return None
     else:
         kind = own_class(module)
@@ -132,16 +133,6 @@ def has_fused_loss(module: nn.Module) -> bool:
 
 def fuse_loss(module: nn.Module) -> None:
     """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
-    name = _known_class(module)
-    if name is None:
-        raise ValueError(f"module must be one that find_causal_models returns; got {type(module).__name__}")
     if not has_fused_loss(module):
         position = list(inspect.signature(module.forward).parameters).index("labels")
-        vars(module).update(_labels_position=position, _softcaps=_SOFTCAPS[name])
-        graft(module, _FusedLoss)
-
-
-def unfuse_loss(module: nn.Module) -> None:
-    if has_fused_loss(module):
-        ungraft(module)
-        del module._labels_position, module._softcaps
+        become(module, _FusedLoss, _labels_position=position, _softcaps=_SOFTCAPS[_known_class(module) or ""])

@@ -121,10 +121,11 @@ class SequentialGraft(Graft):
 
 
 class CheckpointGraft(Graft):
-    _inner: type[Graft] | None  # a graft that the block would have had otherwise
+    _gpuopt_inner: type[Graft] | None = None  # a graft that the block would have had otherwise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward: Callable[..., Any] = original_forward(self) if self._inner is None else self._inner.forward
+        inner = self._gpuopt_inner
+        forward: Callable[..., Any] = original_forward(self) if inner is None else inner.forward
         if not (self.training and torch.is_grad_enabled()):
             return forward(self, *args, **kwargs)
         return checkpoint(_call, forward, self, tuple(kwargs), *args, *kwargs.values(), use_reentrant=False)

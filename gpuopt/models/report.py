@@ -42,6 +42,9 @@ class Report:
     unfused: dict[str, str] = field(default_factory=dict)
     too_small: tuple[str, ...] = ()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fused": {}, "unfused": {}} | state)  # an earlier release's pickle lacks them
+
     def __repr__(self) -> str:
         share = self.converted_parameters / max(self.total_parameters, 1)
         count = f"{len(self.converted)} of {len(self.converted) + len(self.skipped)}"

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gpuopt.models.known import transformers_name
-from gpuopt.nn.graft import own_class
+from gpuopt.nn.graft import has_own_forward, own_class
 from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES
 
@@ -48,7 +48,8 @@ def find_linears(model: nn.Module) -> Linears:
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost stacks of blocks: modules of one class that hold Linears, side by side in a container."""
     if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        blocks = [child for child in module.children() if not _is_linear(child) and find_linears(child)]
+        children = [child._modules.get("_orig_mod") or child for child in module.children()]  # under torch.compile's
+        blocks = [child for child in children if not _is_linear(child) and find_linears(child)]
         several = len(blocks) > 1 or not isinstance(module, nn.Sequential)
         alike = len({own_class(block).__name__ for block in blocks}) == 1
         if several and alike and not isinstance(blocks[0], nn.ModuleList | nn.ModuleDict):  # those are never called
@@ -91,12 +92,12 @@ def _is_ordinary(linear: Any) -> bool:
 def obstacle(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot become an MXLinear, or None if it can."""
     if isinstance(linear, Quantized):
-        return "already an MXLinear (assign to its recipe to change it)"
+        return "already an MXLinear (assign to its recipe, or revert the model first)"
     if isinstance(linear, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it"
     if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
         return f"a subclass with its own behaviour ({type(linear).__name__})"
-    if "forward" in vars(linear):
+    if has_own_forward(linear):
         return "its forward has been replaced"
     if not _is_ordinary(linear):
         return f"its weight is a tensor subclass ({type(linear.weight).__name__})"

@@ -24,6 +24,10 @@ class _Copies:
 
     def __init__(self, parts: tuple[torch.Tensor, ...], weight: torch.Tensor) -> None:
         self.parts, self.weight, self.fingerprint = parts, weight, _fingerprint(weight)
+        self.diagonal = weight.detach().diagonal().clone()  # shows most of the changes that the fingerprint misses
+
+    def matches(self, weight: torch.Tensor) -> bool:
+        return weight is self.weight and _fingerprint(weight) == self.fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # nothing would drop them from a copy of the layer
@@ -59,11 +63,9 @@ class Quantized(nn.Module):
         return checked_linear(x, self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module)
 
     def _member(self) -> Member:
-        copies = self._copies
-        reused: tuple[torch.Tensor, ...] = ()
-        if copies is not None and copies.weight is self.weight:
-            is_fresh = torch.compiler.is_compiling() or copies.fingerprint == _fingerprint(self.weight)
-            reused = copies.parts if is_fresh else ()
+        if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):
+            self._drop_copies()
+        reused = self._copies.parts if self._copies is not None and self._copies.weight is self.weight else ()
         return Member(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, reused)
 
     def _can_keep_copies(self) -> bool:
@@ -99,6 +101,8 @@ class MXLinear(Quantized, nn.Linear):
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
     """
 
+    _was_built = False  # by its constructor, and not by `convert`
+
     def __init__(
         self,
         in_features: int,
@@ -111,7 +115,7 @@ class MXLinear(Quantized, nn.Linear):
     ) -> None:
         recipe = get_recipe(recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = recipe
+        self.recipe, self._was_built = recipe, True
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, recipe: str | Recipe = "mxfp8") -> "MXLinear":

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from gpuopt import MXLinear, Recipe, convert
+import gpuopt
+from gpuopt import MXLinear, convert
 from gpuopt.models import audit_probe
 from gpuopt.models.audit import audit
 from gpuopt.quant.recipe import PRODUCTS
@@ -18,20 +19,13 @@ from tests.models.audits import audit_one, holding, measured, mlp, numbers, step
 from tests.oracle import assert_same, problem
 
 
-class Conv1D(nn.Module):
-    """The layout of GPT-2's layer, converted."""
-
-    def __init__(self, weight):
-        super().__init__()
-        self.nf, self.weight, self.recipe = len(weight), nn.Parameter(weight.T.contiguous()), Recipe()
-
-    def forward(self, x):
-        return x @ self.weight
-
-
-def test_a_square_conv1d_is_read_transposed(real_device):
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_square_conv1d_is_read_transposed(real_device, converted):
     x, weight, _, dy = problem(real_device, 40, 64, 64)
-    model = nn.Sequential(Conv1D(weight))
+    model = nn.Sequential(pytest.importorskip("transformers").Conv1D(64, 64)).to(weight)
+    model[0].weight.data = weight.T.contiguous()
+    if converted:
+        gpuopt.convert(model)
     report = audit(model, lambda: model[0](x=x.requires_grad_()).backward(dy))
     assert_same(numbers(report), numbers(audit_one(x, weight, dy)))
 

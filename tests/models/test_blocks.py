@@ -11,26 +11,8 @@ from torch.utils import checkpoint as checkpoints
 
 import gpuopt
 from tests.models import families
-from tests.quant.nodes import assert_same, step
-
-
-def block():
-    return nn.Sequential(nn.RMSNorm(32), nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32), nn.Dropout(0.2))
-
-
-def stack(depth=3):
-    return nn.Sequential(nn.Linear(16, 32), *(block() for _ in range(depth)), nn.RMSNorm(32), nn.Linear(32, 8))
-
-
-def run(model, x, forward=None):
-    return step(model, lambda x: ((forward or model)(x),), x)
-
-
-def saved_elements(model, *args, **kwargs):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-        model(*args, **kwargs)
-    return sum(sizes)
+from tests.models.stacks import block, run, saved_elements, stack
+from tests.quant.nodes import assert_same
 
 
 def test_a_sequential_fuses_its_runs():
@@ -39,12 +21,12 @@ def test_a_sequential_fuses_its_runs():
     assert report.fused["1"] == "RMSNorm > Linear > gelu > Linear" and report.fused[""] == "RMSNorm > Linear"
     assert type(model[4]) is gpuopt.RMSNorm and type(model[1][2]) is gpuopt.GELU
     found = run(model, x)
-    assert families.fused_nodes(model(x)) == 4 and families.fused_nodes(model[1][1:](model[0](x))) == 1
+    assert families.fused_nodes(model(x)) == 4 and type(model[1][1:]) is nn.Sequential
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert families.fused_nodes(model(x)) == 0
         assert_same(run(model, x), found)
-    with pytest.raises(ValueError, match=r"x must have shape \[\.\.\., 32\]"):
-        model[1][1:](x)
+    with pytest.raises(ValueError, match="must end in normalized_shape"):
+        model[1](x)
 
 
 def test_fuse_false_and_skip_leave_norms_and_activations_alone():

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from gpuopt import MXLinear
-from gpuopt.models.loss import find_causal_models, fuse_loss, has_fused_loss, unfuse_loss
+from gpuopt import MXLinear, revert
+from gpuopt.models.loss import find_causal_models, fuse_loss, has_fused_loss
 from tests.oracle import assert_same
 
 transformers = pytest.importorskip("transformers")
@@ -158,7 +158,7 @@ def test_fusing_twice_and_unfusing():
     plain = build()
     model = fused(fused(plain))
     assert has_fused_loss(model) and not has_fused_loss(plain)
-    unfuse_loss(model), unfuse_loss(model)
+    revert(model), revert(model)
     assert type(model) is type(plain) and vars(model).keys() == vars(plain).keys()
 
 
@@ -203,11 +203,9 @@ def test_only_known_forwards_are_found():
             return super().forward(*args, **kwargs).logits
 
     wrapped = build()
-    wrapped.forward = wrapped.forward
+    wrapped.forward = torch.no_grad()(wrapped.forward)
     heir = Inherits(wrapped.config)
     assert find_causal_models(nn.ModuleList([heir, wrapped])) == [heir] and not has_fused_loss(heir)
     for model in (nn.Linear(2, 2), heir.model, LlamaForCausalLM(heir.config), wrapped, build("granite")):
         with pytest.raises(ValueError, match=f"fused_loss needs .* got {type(model).__name__}"):
             find_causal_models(model)
-        with pytest.raises(ValueError, match="module must be one that"):
-            fuse_loss(model)

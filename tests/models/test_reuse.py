@@ -10,15 +10,12 @@ from torch import nn
 import gpuopt
 from gpuopt.quant.fused import passes
 from gpuopt.quant.linear import products
-from tests.quant.nodes import assert_same, step
+from tests.models.stacks import run
+from tests.quant.nodes import assert_same
 
 
 def make(recipe="mxfp8"):
     return nn.Sequential(gpuopt.MXLinear(40, 64, recipe=recipe), gpuopt.MXMLP(64, 72, recipe=recipe))
-
-
-def run(model, x, forward=None):
-    return step(model, lambda x: ((forward or model)(x),), x)
 
 
 @pytest.fixture
@@ -82,6 +79,24 @@ def test_a_compiled_model_reuses_until_the_optimizer_steps(real_device, cast_sha
             step_fused_optimizer(model)
             found = run(model, x, compiled)
         assert_same(found, run(model, x))
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("ending", [step_fused_optimizer, lambda model: None])
+def test_a_change_that_went_unseen_raises(real_device, through_data, ending):
+    model = make().to(real_device)
+    with pytest.raises(RuntimeError, match="changed inside reuse_weights"), gpuopt.reuse_weights(model):
+        weight = model[1].up_proj.weight
+        (weight.data if through_data else weight.detach()).mul_(2)
+        ending(model)
+    assert model[0]._copies is None
+
+
+def test_can_be_entered_in_inference_mode():
+    model, x = make(), torch.randn(33, 40, requires_grad=True)
+    expected = run(model, x)
+    with torch.inference_mode(), gpuopt.reuse_weights(model), torch.inference_mode(False), torch.enable_grad():
+        assert_same(run(model, x), expected)
 
 
 def test_no_copy_survives_an_error_or_enters_a_clone():

@@ -46,7 +46,7 @@ def try_fused(
     None if the layers do not fit together or do not fit x. Called one by one they then run, or say what is wrong.
     """
     recipe = members[0].recipe
-    if not (quantizes_all(recipe) and is_local_float(x) and x.dim() > 0):
+    if not (quantizes_all(recipe) and is_local_float(x) and x.dim() > 0) or torch.jit.is_tracing():
         return None
     norm_weight, options = norm or (None, None)
     if norm_weight is not None and not (

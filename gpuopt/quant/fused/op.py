@@ -145,11 +145,19 @@ def _passes_on(x: Tensor, norm_weight: Tensor | None, layers: Sequence[Layer], p
     return [first] * readers + [first or any(trained)] * (len(layers) - readers)
 
 
+def _trains_reader(layers: Sequence[Layer], plan: Plan) -> bool:
+    return any([layer.weight.requires_grad for layer in layers[: plan.readers(len(layers))]])
+
+
 def _save(
     ctx: Any, x: Tensor, norm_weight: Tensor | None, layers: Sequence[Layer], plan: Plan, copied: Outputs, made: Made
 ) -> None:
     ctx.set_materialize_grads(False)
-    saved: list[Tensor | None] = [*made.copies[:2]] if copied[0] else [None if plan.norm is None else x, None]
+    saved: list[Tensor | None] = (
+        [*made.copies[:2]]
+        if copied[0]
+        else [x if plan.norm is not None or _trains_reader(layers, plan) else None, None]
+    )
     saved += [norm_weight, None if plan.norm is None else made.inverse_rms]
     saved += [None, None] if plan.activation is None else [made.gate, made.up if len(layers) == 3 else None]
     for i, (layer, needed) in enumerate(zip(layers, _passes_on(x, norm_weight, layers, plan), strict=True), 1):
@@ -226,7 +234,7 @@ def fused(
 ) -> Sequence[Tensor]:
     """The outputs, from checked arguments. Either all the layers have a seed or none has, and so for reused copies."""
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    copy_x = plan.norm is None and any([weight.requires_grad for weight in weights[: plan.readers(len(layers))]])
+    copy_x = plan.norm is None and _trains_reader(layers, plan)
     needed = _passes_on(x, norm_weight, layers, plan)
     saving = training and len(layers[0].reused) == 0
     copied = [training and copy_x, *(saving and needed[i] and not requantize[i] for i in range(len(layers)))]

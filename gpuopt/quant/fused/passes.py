@@ -33,7 +33,7 @@ class Made(NamedTuple):
 class Kept(NamedTuple):
     """What backward reads, apart from each layer's weight and seed."""
 
-    x: Tensor | None  # its column copy's codes, unless there is a norm
+    x: Tensor | None  # its column copy's codes, if one was made
     x_scale: Tensor | None
     norm_weight: Tensor | None
     inverse_rms: Tensor | None

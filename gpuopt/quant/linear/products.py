@@ -70,7 +70,7 @@ def saved_columns(device: Device, saved: Saved, stages: Stages) -> Operand:
     """The column copy that a matmul reads, from what forward saved."""
     assert saved.data is not None and stages.stored is not None
     if saved.scale is None:
-        return readable(device, cast(device, saved.data, None, stages.cast)[1], stages)
+        return readable(device, cast(device, as_matrix(saved.data), None, stages.cast)[1], stages)
     # A saved-tensor hook may hand these back with other strides.
     return readable(device, Operand(saved.data.contiguous(), saved.scale.contiguous(), stages.stored), stages)
 
