@@ -4,6 +4,7 @@ import gc
 import importlib.util
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from unittest import mock
 
 import torch
 
@@ -77,7 +78,10 @@ def small_llama() -> Iterator[Row]:
     if not _can_run(SMALL):
         return
     steps, figures = _steps(["bf16, compiled", "gpuopt", "gpuopt, compiled"], SMALL)
-    launched, replayed = wall_seconds(steps), wall_seconds({name: captured(step) for name, step in steps.items()})
+    # While it is captured, transformers cannot see that the mask is plainly causal, and would build one.
+    with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", lambda **_: None):
+        graphs = {name: captured(step) for name, step in steps.items()}
+    launched, replayed = wall_seconds(steps), wall_seconds(graphs)
     for name in steps:
         times = {"ms": round(launched[name] * 1e3, 1), "ms in a graph": round(replayed[name] * 1e3, 1)}
         yield {"model": name, **times, **figures[name]}

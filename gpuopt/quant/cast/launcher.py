@@ -50,12 +50,13 @@ def in_one_launch(height: int, width: int) -> bool:
     return height * width <= 2**22 and height <= 2048 and width <= 4096
 
 
-def choose_cast(encoding: Encoding, row_major: bool) -> CastConfig | BlocksConfig:
+def choose_cast(encoding: Encoding, row_major: bool, packed: bool) -> CastConfig | BlocksConfig:
+    """`packed` says that the source stays two elements to a register until it is scaled, and so needs fewer."""
     if encoding.format.scale is FLOAT:
         return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)
     if encoding.format.is_fp4 and encoding.for_matmul and encoding.format.lines == 1:
         # 64 rows fill a sector of a column's codes. The Hadamard transform and the noise want 32 elements in a thread.
-        registers = 96 if encoding.format.has_tensor_scale else 128
+        registers = 128 if not packed else 96 if encoding.stochastic else 80
         return BlocksConfig(64, 128, warps=4, registers=registers, along=32, across=32, lines=2)
     if encoding.format.has_tensor_scale:
         return BlocksConfig(64, 128, warps=4, registers=128)
@@ -127,7 +128,9 @@ def _plan_cast(
         scan = Launch(block_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
         scanning = plan_clear(encoding.header // 4, encoding.header // 4), scan
 
-    tile = choose_cast(encoding, row_major=strides[1] == 1)
+    row_major = strides[1] == 1
+    aligned = row_major and strides[0] % 16 == shape[1] % 16 == 0
+    tile = choose_cast(encoding, row_major, packed=aligned and dtypes[0] == torch.bfloat16 and device.has_fp8)
     constants = tile.constants(**copies, NATIVE=device.has_fp8)
     if isinstance(tile, CastConfig):
         kernel, constants["RUN"] = kernels.cast_kernel, tile.run

@@ -15,7 +15,7 @@ from gpuopt.ops.maths import as_stored
 from gpuopt.ops.norm.kernels import inverse_of, normalize
 from gpuopt.quant.cast.kernels import raise_scales, store_copies, store_copy
 from gpuopt.quant.cast.rounding import magnitude
-from gpuopt.runtime.tiles import inside, load_tile, locate, span, tile_at
+from gpuopt.runtime.tiles import inside, load_tile, span, tile_at
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,6 @@ def fused_copies_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     NATIVE: tl.constexpr,
-    GROUP: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -186,7 +185,7 @@ def fused_copies_kernel(
 
     Block scales are found and written here; folded ones are read.
     """
-    i, j = locate(tl.program_id(0), tl.cdiv(height, HEIGHT).to(tl.int32), tl.cdiv(width, WIDTH).to(tl.int32), GROUP)
+    i, j = tile_at(tl.program_id(0), width, WIDTH)
     result, dx, dfactor = _produce(x, factor, third, span(i, HEIGHT), span(j, WIDTH), (height, width), PRODUCER)
     store_copies(result, None, None, result_data, result_scale, None, (i, j, height, width), None, RESULT, NATIVE)
     store_copies(

@@ -29,11 +29,6 @@ class ScanConfig(Tile):
     stages: int = 1
 
 
-@dataclass(frozen=True)
-class CopiesConfig(Tile):
-    group: int = 1  # tiles that are taken downwards before the next across
-
-
 def choose_rows(width: int) -> Tile:
     return Tile(*whole_rows(max(width, 32), 2048, per_thread=32))
 
@@ -43,10 +38,10 @@ def choose_scan(is_norm: bool) -> ScanConfig:
     return ScanConfig(32, 128, warps=2, turns=4) if is_norm else ScanConfig(2, 256, warps=1, turns=32, stages=3)
 
 
-def choose_copies(is_norm: bool, folded: bool) -> CopiesConfig:
+def choose_copies(is_norm: bool, folded: bool) -> Tile:
     if not folded:
-        return CopiesConfig(32, 64, warps=2)
-    return CopiesConfig(64, 128, warps=4) if is_norm else CopiesConfig(64, 64, warps=4)
+        return Tile(32, 64, warps=2)
+    return Tile(64, 128, warps=4) if is_norm else Tile(64, 64, warps=4)
 
 
 def _producer(maker: Maker, dtype: torch.dtype | None) -> Producer:
@@ -112,7 +107,7 @@ def _plan_copies(
         constants = band.constants(**common, TURNS=band.turns, STAGES=band.stages)
         scan = Launch(kernels.fused_scales_kernel, programs, shape, constants)
     tile = choose_copies(is_norm, folded)
-    constants = tile.constants(**common, NATIVE=device.has_fp8, GROUP=tile.group)
+    constants = tile.constants(**common, NATIVE=device.has_fp8)
     write, down = (
         Launch(kernels.fused_copies_kernel, tile.programs(*shape), shape, constants),
         cdiv(shape[0], tile.height),
