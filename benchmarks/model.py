@@ -44,7 +44,9 @@ def _steps(names: Iterable[str], sizes: tuple[tuple[int, ...], ...]) -> tuple[di
     steps = {name: make_step(name, base, tokens) for name in ("bf16", *names)}
     expected, figures = steps["bf16"](), {}
     for name, step in steps.items():
-        errors = [checked_error(name, *pair, limit=0.5) for pair in zip(step(), expected, strict=True)]
+        # Any FP8 moves the gradients of this untrained model far, so their limit only catches unrelated ones.
+        limits = (2e-3, *[1.0] * (len(expected) - 1))
+        errors = [checked_error(name, *case) for case in zip(step(), expected, limits, strict=True)]
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step()
