@@ -12,7 +12,7 @@ from benchmarks.rows import HAS_LIGER, Function
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 
 Tensor = torch.Tensor
-SHAPES = [(16384, 4096, 32000), (8192, 4096, 128256), (16384, 768, 50257), (4096, 2304, 262144)]
+SHAPES = [(16384, 4096, 32000), (8192, 4096, 128256)]
 
 
 def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
         model = Transformer(args.width, args.depth, args.context, library.RMSNorm, library.GELU)
     if recipe != "bf16":
         kept = [f"blocks.{index}" for index in range(args.depth - args.keep_last, args.depth)]
-        print(gpuopt.convert(model, recipe, skip=kept))
+        print(gpuopt.convert(model, recipe, skip=kept, fuse=not args.no_fuse))
     forward = torch.compile(model, fullgraph=True) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = sequences[batch_order(len(sequences), args)].to(args.device)
