@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from benchmarks.layers import HAS_TORCHAO, make_layer
-from benchmarks.measure import Row, Work, captured, checked_error, label, random_matrix, wall_seconds
+from benchmarks.measure import Row, Work, captured, checked_error, label, peak_bytes, random_matrix, wall_seconds
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
 OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
@@ -95,10 +95,7 @@ def memory() -> Iterator[Row]:
             layer = make_layer(name, linear)
             step = _step(layer, x, dy)
             step()
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            step()
-            peak = torch.cuda.max_memory_allocated() - before
+            peak = peak_bytes(step)
             saved_x = _saved_bytes(layer, x.detach())  # an input with no gradient needs nothing of W
             yield {
                 "shape": label(shape),

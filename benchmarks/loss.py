@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks.measure import Row, Work, checked_error, label, random_matrix, wall_seconds
+from benchmarks.measure import Row, checked_error, label, peak_bytes, random_matrix, wall_seconds
 from benchmarks.rows import HAS_LIGER, Function
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 
@@ -34,13 +34,6 @@ def _step(function: Function, x: Tensor, weight: Tensor, target: Tensor) -> tupl
     return result.detach(), *torch.autograd.grad(result, (x, weight))
 
 
-def _peak_mebibytes(work: Work) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return round((torch.cuda.max_memory_allocated() - before) / 2**20)
-
-
 def loss() -> Iterator[Row]:
     """Forward and backward at tokens x features x classes, in bfloat16. The peak includes the gradients."""
     for tokens, features, classes in SHAPES:
@@ -52,5 +45,5 @@ def loss() -> Iterator[Row]:
             for found, true in zip(work(), expected, strict=True):
                 checked_error(name, found, true, 2e-2)
         for name, seconds in wall_seconds(works, seconds=0.1).items():
-            figures = {"ms": round(seconds * 1e3, 2), "peak MiB": _peak_mebibytes(works[name])}
+            figures = {"ms": round(seconds * 1e3, 2), "peak MiB": round(peak_bytes(works[name]) / 2**20)}
             yield {"shape": label((tokens, features, classes)), "op": name, **figures}

@@ -63,6 +63,14 @@ def wall_seconds(works: Mapping[str, Work], seconds: float = 0.2) -> dict[str, f
     return _interleaved(works, lambda work: average(work, max(3, int(seconds / average(work, 3)))))
 
 
+def peak_bytes(work: Work) -> int:
+    """The most memory that one call holds above what was held before it."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def checked_error(name: str, actual: torch.Tensor, expected: torch.Tensor, limit: float) -> float:
     """The relative error. Raises beyond `limit`, since the speed of a wrong result means nothing."""
     error = ((actual.double() - expected.double()).norm() / expected.double().norm()).item()

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.llamas import FUSIONS, VOCABULARY, make_llama, make_step
-from benchmarks.measure import Row, Work, captured, checked_error, wall_seconds
+from benchmarks.measure import Row, Work, captured, checked_error, peak_bytes, wall_seconds
 from benchmarks.rows import HAS_LIGER
 
 HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
@@ -47,10 +47,7 @@ def _steps(names: Iterable[str], sizes: tuple[tuple[int, ...], ...]) -> tuple[di
         # Any FP8 moves the gradients of this untrained model far, so their limit only catches unrelated ones.
         limits = (2e-3, *[1.0] * (len(expected) - 1))
         errors = [checked_error(name, *case) for case in zip(step(), expected, limits, strict=True)]
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        peak = torch.cuda.max_memory_allocated() - before + resident
+        peak = peak_bytes(step) + resident
         figures[name] = {"peak GiB": round(peak / 2**30, 2), "worst gradient's error": round(max(errors), 3)}
     return steps, figures
 

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gpuopt.models.audit_measure import ProductAudit, Tally
 from gpuopt.models.survey import is_conv1d
 from gpuopt.quant.recipe import PRODUCTS, Recipe
+from gpuopt.runtime.library import is_in_backward
 from gpuopt.runtime.memory import as_matrix
 
 Tensor = torch.Tensor
@@ -38,7 +39,7 @@ class Probe:
         if is_conv1d(layer):
             weight = weight.T
         self.called = True
-        if torch._C._current_graph_task_id() == -1:  # a call during backward is a checkpoint's repeat
+        if not is_in_backward():
             self.measure("forward", as_matrix(x.detach()), weight)
         if not y.requires_grad:
             return None

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gpuopt.models.survey import check_model
-from gpuopt.nn.graft import Graft, graft, own_class, set_class, ungraft
+from gpuopt.nn.graft import Graft, graft, own_class, set_class
 from gpuopt.nn.linear import MXLinear, Quantized
 
 _UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
@@ -17,18 +17,15 @@ def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
     vars(module)[_UNDO] = (undo, *vars(module).get(_UNDO, ()))
 
 
-def _restore(original: type[nn.Module] | None, added: tuple[str, ...], module: nn.Module) -> None:
-    if original is None:
-        ungraft(module)
-    else:
-        set_class(module, original)
+def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Module) -> None:
+    set_class(module, original)
     for name in added:
         vars(module).pop(name, None)
 
 
 def become(module: nn.Module, new: type[nn.Module], **attributes: object) -> None:
     """Give the module a subclass of its class, or a graft, and the attributes that this needs."""
-    on_revert(module, partial(_restore, None if issubclass(new, Graft) else own_class(module), tuple(attributes)))
+    on_revert(module, partial(_restore, own_class(module), tuple(attributes)))
     if issubclass(new, Graft):
         graft(module, new)
     else:

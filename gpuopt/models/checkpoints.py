@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,7 +9,7 @@ from torch import nn
 from gpuopt.models.changes import become, on_revert
 from gpuopt.models.known import transformers_name
 from gpuopt.models.parents import CheckpointGraft
-from gpuopt.nn.graft import Graft, graft, has_own_forward, ungraft
+from gpuopt.nn.graft import Graft, has_own_forward, ungraft
 
 
 def _switch(model: Any, verb: str) -> Callable[..., None]:
@@ -41,10 +40,6 @@ def _own_checkpointers(module: nn.Module) -> list[Any]:
     return [found for child in module.children() for found in _own_checkpointers(child)]
 
 
-def _regraft(mixin: type[Graft], block: nn.Module) -> None:
-    graft(block, mixin)
-
-
 def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     """Have each transformers model checkpoint itself, since it must keep its blocks from writing a cache twice.
 
@@ -72,5 +67,4 @@ def checkpoint_block(block: nn.Module) -> None:
     inner = block._mixin if isinstance(block, Graft) else None
     if inner is not None:
         ungraft(block)
-        on_revert(block, partial(_regraft, inner))
     become(block, CheckpointGraft, _gpuopt_inner=inner)

@@ -10,7 +10,7 @@ from torch import nn
 from gpuopt.models.changes import become
 from gpuopt.models.known import BLOCKS, CROSS_ATTENTION, READERS, activation_of, transformers_name
 from gpuopt.models.leaves import GELUGraft, NormGraft, find_rule
-from gpuopt.models.parents import BlockGraft, ReaderGraft, SequentialGraft, find_run, fusable_activation
+from gpuopt.models.parents import BlockGraft, ReaderGraft, SequentialGraft, deferred_norms, find_run, reader_children
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.graft import Graft, has_own_forward
@@ -98,25 +98,19 @@ def _runs(sequential: Any) -> list[Node]:
     return found
 
 
-def _reader_node(reader: Any, norm: nn.Module | None) -> Node:
-    names, child = READERS[reader._original.__name__]
-    activation = None if child is None else fusable_activation(getattr(reader, child))
-    layers = [getattr(reader, name) for name in (names[:-1] if child and not activation else names)]
-    return norm if is_fusable(norm, FusableNorm) and is_fusable(reader, ReaderGraft) else None, layers, activation
-
-
 def find_nodes(model: nn.Module) -> dict[str, list[Node]]:
     """What each grafted parent would fuse now, if its layers allow."""
     norms = {
         getattr(module, reader): getattr(module, norm)
         for module in model.modules()
         if isinstance(module, BlockGraft)
-        for norm, reader in BLOCKS[module._original.__name__].items()
+        for norm, reader in deferred_norms(module).items()
     }
     nodes = {}
     for name, module in model.named_modules():
         if isinstance(module, ReaderGraft):
-            nodes[name] = [_reader_node(module, norms.get(module))]
+            children, activation = reader_children(module)
+            nodes[name] = [(norms.get(module), [getattr(module, child) for child in children], activation)]
         elif isinstance(module, SequentialGraft) or vars(module).get("_gpuopt_inner") is SequentialGraft:
             nodes[name] = _runs(module)
     return nodes

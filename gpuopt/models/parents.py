@@ -45,8 +45,26 @@ def _answer(source: Any, result: Tensor, layer: nn.Module, x: Any) -> Tensor:
     return result if x is source else layer(x)
 
 
-def fusable_activation(module: Any) -> str | None:
+def _fusable_activation(module: Any) -> str | None:
     return activation_of(module) if isinstance(module, nn.Module) and is_unobserved(module) else None
+
+
+def reader_children(reader: Any) -> tuple[tuple[str, ...], str | None]:
+    """The names of the layers that a grafted attention or MLP offers to a node now, and the activation among them."""
+    names, child = READERS[reader._original.__name__]
+    if child is None:
+        return names, None
+    activation = _fusable_activation(getattr(reader, child))
+    return names if activation else names[:-1], activation  # without it, the first layers still share their input
+
+
+def deferred_norms(block: Any) -> dict[str, str]:
+    """The names of the norms that a grafted block leaves to a child now, each with that child's."""
+    return {
+        norm: reader
+        for norm, reader in BLOCKS[block._original.__name__].items()
+        if is_fusable(getattr(block, norm), FusableNorm) and is_fusable(getattr(block, reader), ReaderGraft)
+    }
 
 
 class ReaderGraft(Graft):
@@ -56,12 +74,9 @@ class ReaderGraft(Graft):
         source = args[0] if args else kwargs.get("hidden_states")
         if source is None:
             return original_forward(self)(self, *args, **kwargs)
-        names, activation_name = READERS[self._original.__name__]
         norm, x = (source.norm, source.x) if isinstance(source, Pending) else (None, source)
-        layers, outputs = [getattr(self, name) for name in names], None
-        activation = None if activation_name is None else fusable_activation(getattr(self, activation_name))
-        if activation_name is not None and activation is None:  # the first layers can still share their input
-            names, layers = names[:-1], layers[:-1]
+        names, activation = reader_children(self)
+        layers = [getattr(self, name) for name in names]
         x, outputs = fuse(x, norm, layers, activation)
 
         parent: Any = self
@@ -71,8 +86,9 @@ class ReaderGraft(Graft):
             source = x if norm is None and activation is None else Pending(None, x)
             answering = zip(names[-len(outputs) :], outputs, layers[-len(outputs) :], strict=True)
             replaced: dict[str, Any] = {name: partial(_answer, source, y, layer) for name, y, layer in answering}
-            if activation_name is not None and activation is not None:
-                replaced.update({name: _unchanged for name in (*names[:-1], activation_name)})
+            if activation is not None:
+                inner = (*names[:-1], READERS[self._original.__name__].activation or "")
+                replaced.update({name: _unchanged for name in inner})
             parent = StandIn(self, **replaced)
         if args:
             return original_forward(self)(parent, source, *args[1:], **kwargs)
@@ -83,11 +99,7 @@ class BlockGraft(Graft):
     """Leaves each norm to the child that reads it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        replaced = {
-            name: partial(Pending, getattr(self, name))
-            for name, reader in BLOCKS[self._original.__name__].items()
-            if is_fusable(getattr(self, name), FusableNorm) and is_fusable(getattr(self, reader), ReaderGraft)
-        }
+        replaced = {name: partial(Pending, getattr(self, name)) for name in deferred_norms(self)}
         return original_forward(self)(StandIn(self, **replaced), *args, **kwargs)
 
 
@@ -96,7 +108,7 @@ def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Mo
     norm = modules[0] if is_fusable(modules[0], FusableNorm) else None
     rest = modules if norm is None else modules[1:]
     if rest and is_fusable(rest[0], Quantized):
-        activation = fusable_activation(rest[1]) if len(rest) > 2 and is_fusable(rest[2], Quantized) else None
+        activation = _fusable_activation(rest[1]) if len(rest) > 2 and is_fusable(rest[2], Quantized) else None
         if activation is not None:
             return norm, [rest[0], rest[2]], activation
         if norm is not None:

@@ -13,7 +13,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from gpuopt.models.known import transformers_name
 from gpuopt.nn.graft import has_own_forward, own_class
 from gpuopt.nn.linear import Quantized
-from gpuopt.runtime.checks import FLOAT_DTYPES
+from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 
 Linears = dict[Any, list[str]]
 
@@ -85,7 +85,7 @@ def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
 
 def _is_ordinary(linear: Any) -> bool:
     """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
-    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or type(linear.weight).__name__ == "DTensor"
+    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(linear.weight)
     return plain or getattr(linear, "_is_fsdp_managed_module", False)
 
 

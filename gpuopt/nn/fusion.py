@@ -9,7 +9,7 @@ from gpuopt.nn.graft import Graft, is_unobserved
 from gpuopt.nn.linear import MXLinear, Quantized
 from gpuopt.nn.norm import FusableNorm, RMSNorm
 from gpuopt.quant.fused.function import try_fused
-from gpuopt.runtime.memory import is_local_float
+from gpuopt.runtime.checks import is_local_float
 
 
 def is_fusable(module: Any, kind: type) -> bool:

@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
+from gpuopt.runtime.library import is_in_backward
+
 
 class Graft(nn.Module):
     """The base of the mixins that `graft` takes. Each defines `forward`."""
@@ -130,7 +132,7 @@ def is_unobserved(module: nn.Module) -> bool:
         _observed_last.add(module)
         return False
     if module in _observed_last:
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             return False
         if torch.is_grad_enabled():
             _observed_last.discard(module)

@@ -10,8 +10,8 @@ from gpuopt.quant.fused.passes import quantize_weight
 from gpuopt.quant.linear.function import checked_linear
 from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
+from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.memory import is_local_float
 
 
 def _fingerprint(weight: torch.Tensor) -> tuple[int, int]:

@@ -18,6 +18,18 @@ def check_flag(argument: str, value: object) -> None:
         raise TypeError(f"{argument} must be True or False; got {value!r}")
 
 
+def is_dtensor(value: object) -> bool:
+    """By name, since importing DTensor is slow and some builds lack it."""
+    return type(value).__name__ == "DTensor"
+
+
+def is_local_float(value: object) -> bool:
+    """Whether `check_float_tensor` would pass."""
+    if not isinstance(value, torch.Tensor) or value.dtype not in FLOAT_DTYPES:
+        return False
+    return not value.is_nested and value.layout == torch.strided and not is_dtensor(value)
+
+
 def check_float_or_dtensor(argument: str, value: object) -> bool:
     """Require a dense tensor of a dtype that the kernels read. Returns whether it is a DTensor."""
     if not isinstance(value, torch.Tensor):
@@ -28,8 +40,7 @@ def check_float_or_dtensor(argument: str, value: object) -> bool:
         nested = "a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)"
         kind = nested if value.is_nested else value.layout
         raise TypeError(f"{argument} must be a dense tensor; got {kind}")
-    # By name, since importing DTensor is slow and some builds lack it.
-    return type(value).__name__ == "DTensor"
+    return is_dtensor(value)
 
 
 def check_float_tensor(argument: str, value: object) -> None:
@@ -43,9 +54,9 @@ def check_float_tensor(argument: str, value: object) -> None:
 
 def _check_same_mesh(argument: str, value: Any, of: str, main: Any) -> None:
     """Require a DTensor's companion to be one too. PyTorch does not guess how a local tensor is placed either."""
-    if type(main).__name__ != "DTensor":
+    if not is_dtensor(main):
         raise TypeError(f"{argument} must be a local tensor, as {of} is; got a DTensor")
-    if type(value).__name__ != "DTensor":
+    if not is_dtensor(value):
         raise TypeError(f"{argument} must be a DTensor, as {of} is; got a local tensor")
     if value.device_mesh != main.device_mesh:
         raise ValueError(f"{argument} must be on the mesh of {of}, {main.device_mesh}; got {value.device_mesh}")
@@ -55,7 +66,7 @@ def check_companion(
     argument: str, value: torch.Tensor, of: str, main: torch.Tensor, shape: tuple[int, ...] | None = None
 ) -> None:
     """Require a tensor that a kernel can read beside `main`, the argument called `of`, and of `shape` if given."""
-    if check_float_or_dtensor(argument, value) or type(main).__name__ == "DTensor":
+    if check_float_or_dtensor(argument, value) or is_dtensor(main):
         _check_same_mesh(argument, value, of, main)
     if value.device != main.device:
         raise ValueError(f"{argument} must be on the device of {of}, {main.device}; got {value.device}")

@@ -43,6 +43,11 @@ def is_training() -> bool:
     return torch.is_grad_enabled() and not torch.jit.is_tracing()
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is running this code. A forward that it runs is a checkpoint's repeat."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves the transforms that callers have refused."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

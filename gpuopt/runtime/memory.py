@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from gpuopt.runtime.checks import FLOAT_DTYPES
-
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # What torch.compile's own code allocates with. It skips the dispatcher, and so most of the host time of `new_empty`.
@@ -52,10 +50,3 @@ def all_strided(tensors: Sequence[torch.Tensor | None], shape: tuple[int, int]) 
     """The memory of each tensor, and the strides of each, as `strided` gives them."""
     memory, strides = zip(*(strided(tensor, shape) for tensor in tensors), strict=True)
     return memory, strides
-
-
-def is_local_float(x: object) -> bool:
-    """Whether x is what `check_float_tensor` requires."""
-    if not isinstance(x, torch.Tensor) or x.dtype not in FLOAT_DTYPES:
-        return False
-    return not x.is_nested and x.layout == torch.strided and type(x).__name__ != "DTensor"

@@ -209,5 +209,5 @@ def test_flops_are_those_of_the_products():
     with FlopCounterMode(display=False) as counter:
         layers = [op.Layer(layer.weight, layer.bias) for layer in node.layers]
         plan = op.Plan(node.layers[0].recipe, BF16, None, "gelu")
-        op.fused(leaf("cpu", 10, 80).detach(), None, layers, plan, [False] * 2, True)[0].sum().backward()
+        op.fused(leaf("cpu", 10, 80).detach(), None, layers, plan, [False] * 2)[0].sum().backward()
     assert counter.get_total_flops() == 2 * 10 * (2 * 80 * 104 + 3 * 104 * 48)

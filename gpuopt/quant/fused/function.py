@@ -10,8 +10,8 @@ from gpuopt.quant.fused.plan import Layer, Norm, Plan
 from gpuopt.quant.linear.op import seed_for
 from gpuopt.quant.recipe import Recipe, quantizes_all, requantizes
 from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.library import is_training, refuse_transforms
-from gpuopt.runtime.memory import is_local_float
+from gpuopt.runtime.checks import is_local_float
+from gpuopt.runtime.library import refuse_transforms
 
 Tensor = torch.Tensor
 
@@ -72,4 +72,4 @@ def try_fused(
         for member in members
     ]
     requantize = [requantizes(recipe, member.sharded, member.weight.requires_grad) for member in members]
-    return fused(x, norm_weight, layers, plan, requantize, is_training())
+    return fused(x, norm_weight, layers, plan, requantize)

@@ -19,7 +19,7 @@ from gpuopt.quant.operand import allocate, parts_of
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.runtime.autograd import Outputs, placeholders
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, is_training, refuse_unusual_backward
 from gpuopt.runtime.memory import as_matrix
 
 Tensor = torch.Tensor
@@ -230,12 +230,12 @@ def fused(
     layers: Sequence[Layer],
     plan: Plan,
     requantize: Sequence[bool],
-    training: bool,
 ) -> Sequence[Tensor]:
     """The outputs, from checked arguments. Either all the layers have a seed or none has, and so for reused copies."""
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     copy_x = plan.norm is None and _trains_reader(layers, plan)
     needed = _passes_on(x, norm_weight, layers, plan)
+    training = is_training()
     saving = training and len(layers[0].reused) == 0
     copied = [training and copy_x, *(saving and needed[i] and not requantize[i] for i in range(len(layers)))]
     if not is_plain_eager(x, norm_weight, *weights, *biases):
