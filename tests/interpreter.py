@@ -33,6 +33,8 @@ def correct_low_precision():
         return np.where(np.isnan(values), np.uint8(0x7F), codes)
 
     def dot(self, a, b, total, *precision):
+        if a.dtype.scalar == tl.int8:
+            return interpreter.TensorHandle(a.data.astype(np.int32) @ b.data.astype(np.int32) + total.data, tl.int32)
         product = widen(a.data, a.dtype.scalar) @ widen(b.data, b.dtype.scalar)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 

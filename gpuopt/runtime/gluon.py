@@ -41,6 +41,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 
 _TYPES = {
+    torch.int8: gl.int8,
     torch.float8_e4m3fn: gl.float8e4nv,
     torch.float8_e5m2: gl.float8e5,
     torch.bfloat16: gl.bfloat16,

@@ -6,8 +6,9 @@ from gpuopt.runtime.gluon import gl, jit
 
 
 @triton.constexpr_function
-def mma_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def mma_layout(width: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    """`depth` is how much of K one instruction takes: 32 bytes."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
 
 
 @jit

@@ -19,11 +19,12 @@ def multiply(
     linear: torch.Tensor | None = None,
     factors: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None),
 ) -> None:
-    """Write the activation of a b + bias to `out`, accumulating in float32. No autograd here.
+    """Write the activation of a b + bias to `out`, accumulating in float32, or for int8 in int32. No autograd here.
 
     a is [..., M, K], and b is [K, N] or has a's leading dimensions. The activation sees its input rounded to the dtype
     of `out`, which is also written to `linear` if that is given. Both are contiguous, of any shape that fits.
-    `factors`, if given, are two float32 numbers in memory that a b is multiplied by.
+    a b is multiplied by the `factors`, float32 numbers in memory for b alone or for a and b. If a is a matrix, its own
+    may be a column, [M, 1]. int8 operands must be contiguous along K, and have factors.
     """
     run = launcher.multiply if device.has_kernels else reference.multiply
     run(device, a, b, out, bias, activation, linear, factors)

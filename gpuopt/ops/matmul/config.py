@@ -1,7 +1,7 @@
 """Choosing a matmul kernel, its tile and its schedule, from a model of how long each would take."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from triton import cdiv
@@ -50,6 +50,8 @@ SIXTEEN_BIT = (
     MatmulConfig(False, 64, 128, 64, stages=4, warps=4, rate=0.6, tma=True),
     MatmulConfig(False, 64, 64, 64, stages=4, warps=4, rate=0.42),
 )
+# The same bytes in each step, which the tensor cores take at twice the rate.
+INT8 = tuple(replace(config, tile_k=2 * config.tile_k, rate=2 * config.rate) for config in SIXTEEN_BIT)
 TF32 = (
     MatmulConfig(False, 256, 64, 32, stages=3, warps=8, rate=0.15),
     MatmulConfig(False, 64, 64, 32, stages=3, warps=4, rate=0.1),

@@ -1,4 +1,4 @@
-"""The warp-specialized matmul for Hopper, in Gluon, on 16-bit operands in any layout.
+"""The warp-specialized matmul for Hopper, in Gluon, on 16-bit operands in any layout or on int8 ones.
 
 It is persistent. One warp loads operands with TMA, which also pads and clips every edge. Two warpgroups each multiply
 64 rows of a tile. A 16-bit result waits in registers, and is activated and stored a piece at a time while the tensor
@@ -30,7 +30,6 @@ Outputs: TypeAlias = gl.tuple  # out, linear, bias, partial_sums, a_factor, b_fa
 
 TILE_M = gl.constexpr(128)
 HALF_M = gl.constexpr(64)
-TILE_K = gl.constexpr(64)
 
 
 @jit
@@ -47,10 +46,10 @@ def _load(a: Descriptor, b: Descriptor, buffers: gl.tuple, ring: Ring, work: Wor
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
         tile, start, end = extent(unit, whole, tail, share, K)
         if unit < whole:  # a step for each piece, even if it is past K and all zeros
-            end = gl.maximum(end, PLAN.first_steps * TILE_K)
+            end = gl.maximum(end, PLAN.first_steps * PLAN.tile_k)
         batch, i, j = corner(tile, M, N, TILE_M, PLAN.tile_n)
         a_batch, b_batch = batch % a.shape[0], batch % b.shape[0]
-        for k in range(start, end, TILE_K):
+        for k in range(start, end, PLAN.tile_k):
             loaded = claim(ring, count, 2 * a.block_type.nbytes + b.block_type.nbytes)
             _fetch(a, (a_batch, i * TILE_M, k), loaded, slot(top, count), PLAN.a_transposed)
             _fetch(a, (a_batch, i * TILE_M + HALF_M, k), loaded, slot(bottom, count), PLAN.a_transposed)
@@ -102,20 +101,28 @@ def _emit(
 
 
 @jit
+def _row_factors(outputs: Outputs, rows: gl.tensor, M: gl.tensor) -> gl.tensor:
+    return gl.load(outputs[4] + rows, rows < M)[:, None]
+
+
+@jit
 def _multiply(
     buffers: gl.tuple, ring: Ring, outputs: Outputs, work: Work, FIRST_ROW: gl.constexpr, PLAN: gl.constexpr
 ) -> None:
     M, N, K, whole, tail, share, units = work
     staging = buffers[2]
     TILE_N: gl.constexpr = PLAN.tile_n
-    LAYOUT: gl.constexpr = mma_layout(TILE_N)
+    TILE_K: gl.constexpr = PLAN.tile_k
+    INTEGER: gl.constexpr = buffers[0].dtype == gl.int8
+    # Triton has no int8 instruction 256 wide, so such a tile takes two.
+    LAYOUT: gl.constexpr = mma_layout(128, 32) if INTEGER else mma_layout(TILE_N)
     PIECES: gl.constexpr = TILE_N // staging.shape[3]
     FIRST_STEPS: gl.constexpr = PLAN.first_steps
-    zero = gl.zeros((HALF_M, TILE_N), gl.float32, LAYOUT)
+    zero = gl.zeros((HALF_M, TILE_N), gl.int32 if INTEGER else gl.float32, LAYOUT)
     rows, columns = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE_N, gl.SliceLayout(0, LAYOUT))
     pieces, where, count = split_columns(zero.to(staging.dtype), staging.shape[3]), (0, 0, 0), 0
-    if outputs[4] is not None:
-        factor = gl.load(outputs[4]) * gl.load(outputs[5])
+    if outputs[5] is not None:
+        factor = gl.load(outputs[5]) if outputs[4] is None or PLAN.by_row else gl.load(outputs[4]) * gl.load(outputs[5])
 
     for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
         product = zero
@@ -126,6 +133,8 @@ def _multiply(
                 _emit(pieces, index, where, staging, outputs, PLAN)
         batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
         where = (batch, i * TILE_M + FIRST_ROW, j * TILE_N)
+        if PLAN.by_row:  # loaded while the steps run
+            row_factors = _row_factors(outputs, where[1] + rows, M)
         for _ in range(FIRST_STEPS * TILE_K, K, TILE_K):
             product = _step(buffers, ring, count, product, False, PLAN)
             count += 1
@@ -133,8 +142,8 @@ def _multiply(
             bias = gl.load(outputs[2] + where[2] + columns, where[2] + columns < N)
         total = warpgroup_mma_wait(0, deps=(product,))
         release(ring, count - 1)
-        if outputs[4] is not None:
-            total *= factor
+        if outputs[5] is not None:
+            total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
         if outputs[2] is not None:
             total += bias.to(gl.float32)[None, :]
         pieces = split_columns(total.to(staging.dtype), staging.shape[3])
@@ -147,7 +156,9 @@ def _multiply(
 
     if outputs[3] is not None:
         for unit in range(whole + gl.program_id(0), units, gl.num_programs(0)):
-            start, end = extent(unit, whole, tail, share, K)[1:]
+            cut, start, end = extent(unit, whole, tail, share, K)
+            if PLAN.by_row:
+                row_factors = _row_factors(outputs, corner(cut, M, N, TILE_M, TILE_N)[1] * TILE_M + FIRST_ROW + rows, M)
             product = _step(buffers, ring, count, zero, True, PLAN)
             count += 1
             for _ in range(start + TILE_K, end, TILE_K):
@@ -155,8 +166,8 @@ def _multiply(
                 count += 1
             total = warpgroup_mma_wait(0, deps=(product,))
             release(ring, count - 1)
-            if outputs[4] is not None:
-                total *= factor
+            if outputs[5] is not None:
+                total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
             first = outputs[3] + ((unit - whole).to(gl.int64) * TILE_M + FIRST_ROW) * TILE_N
             gl.store(first + rows[:, None] * TILE_N + columns[None, :], total)
     tma_store_wait(0)

@@ -69,6 +69,7 @@ def tiled_matmul_kernel(
     b_strides: tl.tuple,
     TRANSPOSED: tl.constexpr,
     TF32: tl.constexpr,
+    BY_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -86,7 +87,8 @@ def tiled_matmul_kernel(
         a += batch.to(tl.int64) * a_strides[2] + offsets(rows, start + steps, a_strides[0], a_strides[1])
         b += batch.to(tl.int64) * b_strides[2] + offsets(start + steps, columns, b_strides[0], b_strides[1])
 
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    INTEGER: tl.constexpr = (a.dtype.element_ty if TRANSPOSED is None else a.dtype) == tl.int8
+    total = tl.zeros((TILE_M, TILE_N), tl.int32 if INTEGER else tl.float32)
     for step in range(tl.cdiv(end - start, TILE_K).to(tl.int32)):
         k = start + tl.cast(step, tl.int64) * TILE_K
         if TRANSPOSED is None:
@@ -101,10 +103,13 @@ def tiled_matmul_kernel(
         if TF32:
             total = tl.dot(_to_tf32(x), _to_tf32(y), total, input_precision="tf32")
         else:
-            total = tl.dot(x, y, total, input_precision="ieee")
+            total = tl.dot(x, y, total, input_precision="ieee", out_dtype=total.dtype)
 
-    if a_factor is not None:
-        total *= tl.load(a_factor) * tl.load(b_factor)
+    total = total.to(tl.float32)
+    if BY_ROW:
+        total *= tl.load(a_factor + rows, rows < M)[:, None] * tl.load(b_factor)
+    elif b_factor is not None:
+        total *= tl.load(b_factor) if a_factor is None else tl.load(a_factor) * tl.load(b_factor)
     if partial_sums is None or unit < whole:
         _emit(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.ops.matmul import kernels
-from gpuopt.ops.matmul.config import FLOAT32, SIXTEEN_BIT, TF32, MatmulConfig, Schedule, choose_matmul
+from gpuopt.ops.matmul.config import FLOAT32, INT8, SIXTEEN_BIT, TF32, MatmulConfig, Schedule, choose_matmul
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, dtypes_of
 from gpuopt.runtime.memory import as_matrix, empty
@@ -56,6 +56,7 @@ class _Problem(NamedTuple):
     activation: str | None
     aligned: bool  # the operands' addresses
     tf32: bool
+    by_row: bool  # a has a factor for each row
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -70,9 +71,11 @@ class _Problem(NamedTuple):
 @dataclass(frozen=True)
 class HopperPlan:
     tile_n: int
+    tile_k: int
     a_transposed: bool
     b_transposed: bool
     activation: str | None
+    by_row: bool
     deferred: bool  # a result is stored during the next tile, if there are registers to keep it in
     first_steps: int  # unrolled, and made whatever K is
 
@@ -81,20 +84,22 @@ def _hopper_launch(device: Device, problem: _Problem, config: MatmulConfig, sche
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.ops.matmul.hopper import hopper_matmul_kernel
 
-    a, b, (dtype, out_dtype, linear_dtype, *_), activation, _, _ = problem
+    a, b, (dtype, out_dtype, linear_dtype, *_), activation, _, _, by_row = problem
     assert dtype is not None and out_dtype is not None
     piece, deferred = 128 // out_dtype.itemsize, out_dtype.itemsize == 2
-    descriptors = [a.describer(dtype, 64, 64, True), b.describer(dtype, 64, config.tile_n, True)]
+    descriptors = [a.describer(dtype, 64, config.tile_k, True), b.describer(dtype, config.tile_k, config.tile_n, True)]
     descriptors += [problem.out.describer(out_dtype, 64, piece, True)] * (1 if linear_dtype is None else 2)
     first_steps = config.tile_n // piece if deferred else 1
-    plan = HopperPlan(config.tile_n, a.transposed, b.transposed, activation, deferred, first_steps)
+    plan = HopperPlan(
+        config.tile_n, config.tile_k, a.transposed, b.transposed, activation, by_row, deferred, first_steps
+    )
     scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, schedule.units)
     constants = dict(config.constants(), PLAN=plan)
     return Launch(hopper_matmul_kernel, min(schedule.units, device.processors), scalars, constants, descriptors)
 
 
 def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -> Launch:
-    a, b, (dtype, *_), activation, _, tf32 = problem
+    a, b, (dtype, *_), activation, _, tf32, by_row = problem
     assert dtype is not None
     descriptors: list[Describer] = []
     strides: list[tuple[int, ...] | None] = [(x.row_stride, x.column_stride, x.batch_stride) for x in (a, b)]
@@ -105,6 +110,7 @@ def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -
     constants = dict(
         TRANSPOSED=(a.transposed, b.transposed) if config.tma else None,
         TF32=tf32,
+        BY_ROW=by_row,
         ACTIVATION=activation,
         **config.constants(),
     )
@@ -117,7 +123,7 @@ def _plan(device: Device, problem: _Problem) -> tuple[Launch, Launch, int]:
     """The product, the launch that finishes its tail, and how many partial sums pass between them."""
     dtype, out_dtype = problem.dtypes[:2]
     assert dtype is not None and out_dtype is not None
-    configs = SIXTEEN_BIT if dtype.itemsize == 2 else TF32 if problem.tf32 else FLOAT32
+    configs = {1: INT8, 2: SIXTEEN_BIT, 4: TF32 if problem.tf32 else FLOAT32}[dtype.itemsize]
     loads_fit = problem.aligned and problem.a.fits_tma(dtype) and problem.b.fits_tma(dtype)
     config, schedule = choose_matmul(device, problem.sizes, configs, loads_fit, problem.out.fits_tma(out_dtype))
     if config.gluon:
@@ -169,7 +175,8 @@ def multiply(
         (a, a_matrices), (b, b_matrices) = _for_tma(a, a_matrices), _for_tma(b, b_matrices)
     aligned = (a.data_ptr() | b.data_ptr()) % 16 == 0
     tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    problem = _Problem(a_matrices, b_matrices, dtypes_of(a, out, linear, bias, factors[0]), activation, aligned, tf32)
+    dtypes, by_row = dtypes_of(a, out, linear, bias, *factors), factors[0] is not None and factors[0].dim() == 2
+    problem = _Problem(a_matrices, b_matrices, dtypes, activation, aligned, tf32, by_row)
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()

@@ -18,8 +18,8 @@ def multiply(
 ) -> None:
     total = out.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.float32)
     torch.matmul(a.detach().float(), b.detach().float(), out=total)  # autocast leaves a call with `out` in float32
-    if factors[0] is not None and factors[1] is not None:
-        total *= factors[0] * factors[1]
+    if factors[1] is not None:
+        total *= factors[1] if factors[0] is None else factors[0] * factors[1]
     if bias is not None:
         total += bias
     out.copy_(total.view(out.shape))
