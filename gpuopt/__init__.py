@@ -7,6 +7,7 @@ from gpuopt.models.convert import convert
 from gpuopt.models.report import Report
 from gpuopt.models.reuse import reuse_weights
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
+from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import RMSNorm
@@ -26,6 +27,7 @@ __all__ = [
     "GELU",
     "MXMLP",
     "AuditReport",
+    "BitLinear",
     "MXLinear",
     "QuantizedTensor",
     "RMSNorm",

@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gpuopt
-from gpuopt.ops.matmul import config, launcher
+from gpuopt.ops.matmul import config, launcher, multiply
+from gpuopt.quant.bitnet.function import bit_linear, round_tokens
 from gpuopt.runtime import device, launch
 
 
@@ -43,6 +44,7 @@ def summary(kernel):
         "shared": kernel.metadata.shared,
         "mma": sorted(set(re.findall(r"(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*", ptx))),
         "fp8": "f8E" in ir,
+        "int8": bool(re.search(r"[<x]s?i8[>,]", ir)),
         "adds_in_loop": bool(loop and "arith.addf" in loop.group()),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
     }
@@ -101,11 +103,20 @@ def fused_nodes():
         y.backward(torch.empty_like(y))
 
 
+def bit_linears():
+    """Each tile of the casts. The int8 products are among the tiled matmuls."""
+    for x, weight in ((leaf(8192, 4096), leaf(2048, 4096)), (leaf(64, 20000), leaf(20000, 64).T)):
+        y = bit_linear(x, weight, leaf(len(weight)))
+        y.backward(torch.empty_like(y))
+    round_tokens(leaf(64, 768))
+
+
 def tiled_matmuls(capability):
     """Each config that the card can be given, with an epilogue and a split tail."""
     card = device.describe(torch.device("meta"))
     for configs, dtype in (
         (config.SIXTEEN_BIT, torch.bfloat16),
+        (config.INT8, torch.int8),
         (config.TF32, torch.float),
         (config.FLOAT32, torch.float),
     ):
@@ -116,6 +127,11 @@ def tiled_matmuls(capability):
                     card, sizes, (tile,), True, True
                 )
                 launcher._plan.cache_clear()
+                if dtype == torch.int8:
+                    a, b = (torch.empty(rows, 65536, device="meta", dtype=dtype) for rows in (256, 512))
+                    factors = leaf(256, 1, dtype=torch.float), leaf(1, dtype=torch.float)
+                    multiply(card, a, b.T, leaf(256, 512), leaf(512), factors=factors)
+                    continue
                 a, b, bias = (leaf(*shape, dtype=dtype) for shape in ((256, 65536), (512, 65536), (512,)))
                 gpuopt.matmul(a, b.T, bias, activation="gelu")
 
@@ -151,6 +167,7 @@ def main(capability):
     row_ops()
     losses()
     fused_nodes()
+    bit_linears()
     tiled_matmuls(capability)
     print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 

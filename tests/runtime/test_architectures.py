@@ -33,6 +33,10 @@ def test_compiles(capability):
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)
     assert any(kernel["tma"] for kernel in named["tiled_matmul_kernel"]) == (capability >= 90)
     assert {kernel["tile"][0] for kernel in named["plain_fp8_kernel"]} == {64, 128}
+    for name in {"tiled_matmul_kernel", "hopper_matmul_kernel"} - absent:
+        assert any(kernel["int8"] for kernel in named[name]), name
+        for kernel in named[name]:
+            assert all(("s32.s8.s8" in mma or "kind::i8" in mma) == kernel["int8"] for mma in kernel["mma"]), kernel
     if capability >= 100:
         assert {kernel["format"] for kernel in named["block_scaled_kernel"]} == {
             "mxfp8",

@@ -32,6 +32,12 @@ def checked_linear(
     """`mx_linear`, for a caller that knows whether the weight has been gathered from shards."""
     refuse_transforms("mx_linear")
     run = parallel_linear if check_float_or_dtensor("x", x) else linear
+    dtype = check_linear(x, weight, bias)
+    return run(x, weight, bias, recipe, dtype, requantizes(recipe, sharded, weight.requires_grad))
+
+
+def check_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype:
+    """Require a weight and a bias that fit x. Returns the dtype of the output."""
     autocast = autocast_dtype(x)
     _check_parameter("weight", weight, x, autocast)
     if weight.dim() != 2:
@@ -43,10 +49,8 @@ def checked_linear(
         _check_parameter("bias", bias, x, autocast)
         if bias.shape != (out_features,):
             raise ValueError(f"bias must have shape [{out_features}] to match the weight; got {list(bias.shape)}")
-
-    requantize = requantizes(recipe, sharded, weight.requires_grad)
     # Under autocast the operands are quantized as they are: rounding them to 16 bits first would only lose.
-    return run(x, weight, bias, recipe, autocast or x.dtype, requantize)
+    return autocast or x.dtype
 
 
 def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autocast: torch.dtype | None) -> None:
