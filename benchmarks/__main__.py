@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import kernels, linear, loss, model, rows, tiled
+from benchmarks import bitnet, kernels, linear, loss, model, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row
 from gpuopt.runtime.device import describe
@@ -25,6 +25,8 @@ BENCHMARKS = {
         linear.host,
         linear.linear,
         linear.recipes,
+        bitnet.bit_linear,
+        bitnet.int8_matmuls,
         kernels.casts,
         kernels.matmuls,
         kernels.block_matmuls,

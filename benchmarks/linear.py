@@ -15,13 +15,13 @@ HOST = ["mxfp8", "mxfp8-exact", *OTHER_RECIPES, "bf16, compiled", "mxfp8, compil
 PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
 
 
-def _problem(shape: tuple[int, int, int], bias: bool = False) -> tuple[nn.Linear, torch.Tensor, torch.Tensor]:
+def make_problem(shape: tuple[int, int, int], bias: bool = False) -> tuple[nn.Linear, torch.Tensor, torch.Tensor]:
     tokens, in_features, out_features = shape
     linear = nn.Linear(in_features, out_features, bias, device="cuda", dtype=torch.bfloat16)
     return linear, random_matrix(tokens, in_features).requires_grad_(), random_matrix(tokens, out_features)
 
 
-def _step(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Work:
+def make_step(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Work:
     leaves = (x, *layer.parameters())
 
     def step() -> tuple[torch.Tensor, ...]:
@@ -36,8 +36,8 @@ def checked_steps(
 ) -> tuple[dict[str, Work], dict[str, float]]:
     """A step of bf16 and of each named layer, and the worst error of its output and gradients against bf16's."""
     torch.compiler.reset()
-    linear, x, dy = _problem(shape, bias)
-    steps = {name: _step(make_layer(name, linear), x, dy) for name in ("bf16", *names)}
+    linear, x, dy = make_problem(shape, bias)
+    steps = {name: make_step(make_layer(name, linear), x, dy) for name in ("bf16", *names)}
     expected = steps["bf16"]()
     errors = {
         name: max(
@@ -90,10 +90,10 @@ def break_even() -> Iterator[Row]:
 def memory() -> Iterator[Row]:
     """MiB saved for backward, and the peak of one step above its inputs."""
     for shape in SHAPES:
-        linear, x, dy = _problem(shape)
+        linear, x, dy = make_problem(shape)
         for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact", "fp8-block", "mxfp4", "nvfp4"):
             layer = make_layer(name, linear)
-            step = _step(layer, x, dy)
+            step = make_step(layer, x, dy)
             step()
             peak = peak_bytes(step)
             saved_x = _saved_bytes(layer, x.detach())  # an input with no gradient needs nothing of W
