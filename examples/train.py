@@ -16,7 +16,8 @@ from transformer import HEAD_SIZE, Transformer
 
 import gpuopt
 
-RECIPES = ("bf16", "mxfp8", "mxfp8-exact", "mxfp8-folded", "fp8-block", "nvfp4", "mxfp4", "mxfp4-exact", "mxfp4-folded")
+MX_RECIPES = [f"{name}{suffix}" for name in ("mxfp8", "mxfp4") for suffix in ("", "-exact", "-folded")]
+RECIPES = ("bf16", *MX_RECIPES, "fp8-block", "nvfp4", "bitnet")
 HELD_OUT_BATCHES = 32
 UNTIMED_STEPS = 10  # these compile the kernels
 LOGGED_POINTS = 10

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import gpuopt
+from gpuopt.quant import bitnet
+from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.linear import products
@@ -106,6 +108,14 @@ def _check_op(device: torch.device, ours: Callable[..., Tensor], theirs: Callabl
     return _verdict(names, found, _train(ours, inputs, dy, "cpu"), true, _LIMIT)
 
 
+def _check_bit_linear(device: torch.device, sizes: tuple[int, int, int]) -> str:
+    """Ternary weights are far from the weights themselves, which is all that the comparison with PyTorch allows for."""
+    (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
+    inputs, dy = (_random(M, K), _random(N, K), _random(N)), _random(M, N)
+    found, expected = _train(bit_linear, inputs, dy, device), _train(bit_linear, inputs, dy, torch.float32)
+    return _verdict(names, found, expected, _train(F.linear, inputs, dy, torch.float32), 0.75)
+
+
 def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     """Against the same layers called one by one on the device, which the other checks cover."""
     M, K, N = sizes
@@ -147,6 +157,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
         settled = replace(recipe, folded=choose_path(card, recipe, recipe.forward).arithmetic == "folded")
         limit = _quantizing_limit(recipe.forward[0])
         yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
+    yield f"bitnet: {bitnet.choose_path(card)}", partial(_check_bit_linear, device, (M, K, N))
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (

@@ -13,6 +13,7 @@ from gpuopt.models.audit_probe import Probe
 from gpuopt.models.audit_report import AuditReport
 from gpuopt.models.preserve import preserved
 from gpuopt.models.survey import check_model, find_heads, find_linears, obstacle
+from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
 from gpuopt.quant.recipe import Recipe, get_recipe
 
@@ -29,8 +30,8 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
             converted layers under their own recipes, and an unconverted model under "mxfp8".
 
     Raises:
-        ValueError: The model is sharded or has no layer to measure; or `step` calls no such layer, runs no backward
-            or calls an optimizer.
+        ValueError: The model is sharded, has a `BitLinear` or has no layer to measure; or `step` calls no such layer,
+            runs no backward or calls an optimizer.
     """
     check_model(model)
     if not callable(step):
@@ -39,6 +40,9 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
     _check_whole(model)
     linears = find_linears(model)
     names = {layer: name for name, layer in model.named_modules()}
+    for layer, name in names.items():
+        if isinstance(layer, Ternary):
+            raise ValueError(f"model must have no BitLinear, since audit measures block-scaled recipes; got {name!r}")
     converted: dict[nn.Module, Recipe] = {layer: layer.recipe for layer in names if isinstance(layer, Quantized)}
     recipes = converted
     if asked is not None or not converted:

@@ -1,4 +1,4 @@
-"""`convert`: turning a model's Linears into MXLinears, and fusing what surrounds them."""
+"""`convert`: turning a model's Linears into MXLinears or BitLinears, and fusing what surrounds them."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -10,14 +10,15 @@ from torch import nn
 from gpuopt.models import fusing
 from gpuopt.models.changes import become, on_revert
 from gpuopt.models.checkpoints import checkpoint_block, enable_own_checkpointing
-from gpuopt.models.leaves import Conv1DGraft
+from gpuopt.models.leaves import BitConv1DGraft, Conv1DGraft
 from gpuopt.models.loss import find_causal_models, fuse_loss
 from gpuopt.models.report import Report, make_report, summarize
 from gpuopt.models.survey import Linears, check_model, features_of, find_heads, find_linears, find_stacks, obstacle
+from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.graft import set_class
 from gpuopt.nn.linear import MXLinear
-from gpuopt.quant.recipe import Recipe, get_recipe
-from gpuopt.runtime.checks import check_flag
+from gpuopt.quant.recipe import BITNET, Recipe, get_recipe
+from gpuopt.runtime.checks import check_flag, is_dtensor
 
 
 def convert(
@@ -40,7 +41,8 @@ def convert(
 
     Args:
         model: Any module, or a single Linear.
-        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`. Or "bitnet",
+            which makes `BitLinear`s. No parent runs those as one node.
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
         fuse: Also swap RMSNorms and GELUs, and let known parents run their children as one autograd node.
         fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
@@ -61,12 +63,14 @@ def convert(
         check_flag(argument, flag)
     if fused_loss and include_head:
         raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
-    recipe = get_recipe(recipe)
+    scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
     linears = find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
     stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
     spared = _kept(stacks, keep_first, keep_last) | _match(skip, model, linears)
+    if scaled is None:
+        spared = _tensor_parallel(linears) | spared
     heads = find_heads(model, linears)
 
     chosen, skipped = [], {}
@@ -88,14 +92,11 @@ def convert(
     blocks = enable_own_checkpointing(model, [block for stack in stacks for block in stack]) if checkpoint else []
 
     for layer in chosen:  # nothing raises from here on
-        if isinstance(layer, nn.Linear):
-            set_class(layer, MXLinear)
-        else:
-            become(layer, Conv1DGraft, _recipe=recipe)
-        layer.recipe = recipe
+        _change(layer, scaled)
     for change in leaves.values():
         change()
-    unfused |= fusing.graft_parents(model, others, set(chosen))
+    if scaled is not None:
+        unfused |= fusing.graft_parents(model, others, set(chosen))
     _disable_encoder_fast_paths(model)
     for causal_model in causal_models:
         fuse_loss(causal_model)
@@ -103,6 +104,27 @@ def convert(
         checkpoint_block(block)
     converted = {linears[layer][0]: layer for layer in chosen}
     return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(leaves), unfused)
+
+
+def _change(layer: Any, recipe: Recipe | None) -> None:
+    """With no recipe, the layer becomes ternary."""
+    if recipe is None:
+        become(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DGraft)
+        return
+    if isinstance(layer, nn.Linear):
+        set_class(layer, MXLinear)
+    else:
+        become(layer, Conv1DGraft, _recipe=recipe)
+    layer.recipe = recipe
+
+
+def _tensor_parallel(linears: Linears) -> dict[nn.Module, str]:
+    """FSDP's DTensors do not count, since it gathers them before the forward."""
+    return {
+        linear: "its weight is a DTensor, which a BitLinear does not take"
+        for linear in linears
+        if is_dtensor(linear._parameters.get("weight")) and not getattr(linear, "_is_fsdp_managed_module", False)
+    }
 
 
 def _stacks(model: nn.Module) -> list[list[nn.Module]]:
@@ -153,7 +175,7 @@ def _disable_encoder_fast_paths(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
             continue
-        layers = [child for child in module.modules() if isinstance(child, MXLinear)]
+        layers = [child for child in module.modules() if isinstance(child, MXLinear | BitLinear)]
         if layers and isinstance(module, nn.TransformerEncoder):
             on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
             module.use_nested_tensor = False

@@ -1,6 +1,7 @@
 """Grafts that give transformers' norms, activations and `Conv1D` gpuopt's kernels."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from gpuopt.models.known import activation_of
+from gpuopt.nn.bit import Ternary
 from gpuopt.nn.graft import Graft, StandIn, original_forward
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
@@ -24,8 +26,12 @@ def _is_readable(args: tuple[Any, ...]) -> bool:
     return len(args) == 1 and args[0].dtype in FLOAT_DTYPES and not args[0].is_nested
 
 
-class Conv1DGraft(Quantized, Graft):
+class _Conv1D(Graft):
     """Its weight stays [in, out], and is read transposed."""
+
+    weight: Tensor
+    _multiply: Callable[..., Tensor]
+    _arithmetic: Callable[..., str]
 
     def _matrix(self) -> Tensor:
         return self.weight.t()
@@ -35,6 +41,14 @@ class Conv1DGraft(Quantized, Graft):
 
     def __repr__(self) -> str:
         return f"{super().__repr__().removesuffix(')')}, {self._arithmetic()})"
+
+
+class Conv1DGraft(_Conv1D, Quantized):
+    """A `Conv1D` that multiplies as an `MXLinear` does."""
+
+
+class BitConv1DGraft(_Conv1D, Ternary):
+    """A `Conv1D` that multiplies as a `BitLinear` does."""
 
 
 class GELUGraft(Graft):

@@ -10,6 +10,7 @@ from torch import nn
 from gpuopt.models.fusing import describe_node, find_nodes, node_obstacle
 from gpuopt.models.loss import has_fused_loss
 from gpuopt.models.survey import features_of
+from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import path_of
 from gpuopt.nn.norm import FusableNorm
 
@@ -81,7 +82,9 @@ def make_report(
         layer for layer, (rows, columns) in sizes.items() if 2 * rows * columns <= _BREAK_EVEN_WIDTH * (rows + columns)
     }
     return Report(
-        converted={name: path_of(layer) for name, layer in converted.items()},
+        converted={
+            name: layer._path() if isinstance(layer, Ternary) else path_of(layer) for name, layer in converted.items()
+        },
         skipped=skipped,
         heads=tuple(heads),
         converted_parameters=_count_parameters(nn.ModuleList(converted.values())),

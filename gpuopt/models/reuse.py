@@ -28,7 +28,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     if not layers:
         raise ValueError(
             "model must have a layer whose weight can be reused: one that is converted, is not sharded and quantizes "
-            f"all three products; got a {type(model).__name__} with none"
+            f"all three products, which a BitLinear does not; got a {type(model).__name__} with none"
         )
 
     def drop() -> None:

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gpuopt.models.known import transformers_name
+from gpuopt.nn.bit import Ternary
 from gpuopt.nn.graft import has_own_forward, own_class
 from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
@@ -90,9 +91,11 @@ def _is_ordinary(linear: Any) -> bool:
 
 
 def obstacle(linear: Any, names: list[str]) -> str | None:
-    """Why this Linear cannot become an MXLinear, or None if it can."""
+    """Why this Linear cannot be converted, or None if it can."""
     if isinstance(linear, Quantized):
         return "already an MXLinear (assign to its recipe, or revert the model first)"
+    if isinstance(linear, Ternary):
+        return "already a BitLinear (revert the model first)"
     if isinstance(linear, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it"
     if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":

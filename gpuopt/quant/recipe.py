@@ -8,6 +8,7 @@ from gpuopt.quant.formats import FLOAT, FORMATS, Format, get_format
 from gpuopt.runtime.checks import check_choice, check_flag
 
 PRODUCTS = ("forward", "input_grad", "weight_grad")
+BITNET = "bitnet"  # a name that only `convert` takes: it stands for another layer, and for no `Recipe`
 _FP4_OPTIONS = ("stochastic_rounding", "hadamard")
 
 
@@ -91,10 +92,16 @@ RECIPES = {
 }
 
 
-def get_recipe(recipe: str | Recipe) -> Recipe:
+def get_recipe(recipe: str | Recipe, others: tuple[str, ...] = ()) -> Recipe:
+    """`others` are names that the caller has dealt with, and that an error should list."""
     if isinstance(recipe, Recipe):
         return recipe
-    check_choice("recipe, unless it is a gpuopt.Recipe,", recipe, RECIPES)
+    if isinstance(recipe, str) and recipe == BITNET:
+        raise ValueError(
+            f"recipe must be a block-scaled one here; got {BITNET!r}. Use gpuopt.BitLinear, or gpuopt.convert on a "
+            "model that is not converted"
+        )
+    check_choice("recipe, unless it is a gpuopt.Recipe,", recipe, (*RECIPES, *others))
     return RECIPES[recipe]
 
 

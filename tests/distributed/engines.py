@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -95,6 +96,22 @@ def fsdp_never_uses_a_stale_weight(mesh):
     losses = [train(module, x, 3, torch.optim.SGD(module.parameters(), lr=5.0)) for module in (model, alone)]
     assert losses[0][-1] < 0.99 * losses[0][0]
     assert_near(losses[:1], losses[1:], 1e-4)
+
+
+@check
+def bit_linears_train_under_ddp_and_fsdp_and_refuse_tensor_parallelism(mesh):
+    stock = nn.Sequential(nn.Linear(WIDTH, 50), nn.ReLU(), nn.Linear(50, WIDTH)).to(mesh.device_type)
+    alone, x = copy.deepcopy(stock), batch(mesh)
+    sharded = fully_shard(copy.deepcopy(stock), mesh=mesh)
+    for model in (alone, sharded):
+        assert len(gpuopt.convert(model, "bitnet", include_head=True).converted) == 2
+    for model in (sharded, nn.parallel.DistributedDataParallel(copy.deepcopy(alone))):
+        assert_same_gradients(model, alone, x, share(x, mesh), mesh.size())
+    for model in (stock, alone):
+        parallelize_module(model, mesh, {"0": ColwiseParallel()})
+    assert "DTensor" in gpuopt.convert(stock, "bitnet", include_head=True).skipped["0"]
+    with pytest.raises(TypeError, match="not under tensor parallelism"):
+        alone(x)
 
 
 @check

@@ -25,9 +25,10 @@ def test_learns_real_text_as_well_as_bf16(real_device):
 def test_any_bytes_will_do(tmp_path):
     data = tmp_path / "noise.bin"
     data.write_bytes(bytes(range(180)))  # just enough, and not UTF-8
-    done = train("--device", "cpu", "--data", data, "--context", 8, "--steps", 1, "--recipe", "mxfp8-folded")
+    recipes = ("mxfp8-folded", "bitnet")
+    done = train("--device", "cpu", "--data", data, "--context", 8, "--steps", 1, "--recipe", *recipes)
     assert done.returncode == 0, done.stderr[-2000:]
-    assert "folded (PyTorch reference)" in done.stdout
+    assert "folded (PyTorch reference)" in done.stdout and "ternary (PyTorch reference)" in done.stdout
 
 
 def test_logged_curves_are_plotted(tmp_path):
