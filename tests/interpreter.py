@@ -72,6 +72,22 @@ def _fma_with_both_halves(x, b, c):
     return [(low | (high << 16)).view(np.float32)]
 
 
+def _fma_pairs(a, b, c):
+    """The float64 sum is exact for the library's operands, so it is rounded once."""
+    halves = [[_from_bfloat16(x >> n).astype(np.float64) for x in (a, b, c)] for n in (0, 16)]
+    low, high = (_to_bfloat16(x * y + z) for x, y, z in halves)
+    return [low | (high << 16)]
+
+
+def _prmt(a, b, selector):
+    result, both = 0, (b.astype(np.uint64) << 32) | a
+    for place in range(4):
+        nibble = (selector >> 4 * place) & 15
+        byte = (both >> 8 * (nibble & 7)) & 255
+        result |= np.where(nibble < 8, byte, (byte >> 7) * 255) << 8 * place
+    return [result]
+
+
 def _dp2a(a, b, c):
     return [c + (a & 0xFFFF) * (b & 0xFF) + ((a >> 16) & 0xFFFF) * ((b >> 8) & 0xFF)]
 
@@ -81,7 +97,9 @@ _PTX = {
     "abs.f32": lambda x: [np.abs(x)],
     "min.s32": lambda a, b, c: [np.minimum(np.minimum(a, b), c)],
     "max.NaN.xorsign.abs.bf16x2": lambda a, b: [np.maximum(a & 0x7FFF, b & 0x7FFF) | ((a ^ b) & 0x8000)],
-    "fma.rn.bf16x2": _fma_with_both_halves,
+    "fma.rn.bf16x2 t": _fma_with_both_halves,
+    "fma.rn.bf16x2 $0": _fma_pairs,
+    "prmt.b32 $0": _prmt,
     "cvt.rn.bf16x2.f32 $0": lambda high: [_to_bfloat16(high) << 16],
     "cvt.rn.bf16x2.f32 t": lambda low, high: [_to_bfloat16(low), _to_bfloat16(high)],
     "cvt.pack.sat.s4.s32.b32": lambda a, b, c: [(c << 8) | ((a.clip(-8, 7) & 15) << 4) | (b.clip(-8, 7) & 15)],

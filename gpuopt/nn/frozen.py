@@ -1,0 +1,71 @@
+"""`FrozenLinear`, which `freeze` and `load` turn a model's Linears into."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuopt.nn.read_only import REFUSAL, ReadOnly
+from gpuopt.quant.frozen import op
+from gpuopt.quant.frozen.function import frozen_linear
+from gpuopt.quant.frozen.layout import Packed
+from gpuopt.runtime.checks import FLOAT_DTYPES
+
+Tensor = torch.Tensor
+
+
+class FrozenLinear(nn.Linear):
+    """An `nn.Linear` that holds its weight only as packed integer buffers, named as in `Packed`.
+
+    Attributes:
+        format: The name that it was frozen with.
+        rounds_tokens: Whether it rounds its input to 8 bits, as the `BitLinear` that it was did.
+    """
+
+    format: str
+    rounds_tokens: bool
+    _dtype: torch.dtype  # that the weight would have by now
+    _was_conv1d: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a frozen Linear cannot be built; make one from an nn.Linear with gpuopt.freeze or gpuopt.load")
+
+    def _parts(self) -> list[Tensor | None]:
+        return [self._buffers.get(name) for name in Packed._fields]
+
+    def forward(self, input: Tensor) -> Tensor:
+        shape = self.out_features, self.in_features
+        return frozen_linear(input, self._parts(), self.bias, self.format, shape, self.rounds_tokens)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weight as a new tensor, [out_features, in_features]."""
+        if dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
+        return op.weight(self._parts(), self.format, [self.out_features, self.in_features], dtype)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """For code that asks a Linear its dtype or device, or multiplies by its weight. Each use decodes it anew."""
+        if torch.compiler.is_compiling():
+            return self.dequantize(self._dtype)
+        like = torch.empty(self.out_features, self.in_features, dtype=self._dtype, device="meta")
+        return ReadOnly(like, Packed._make(self._parts()).codes.device, lambda: self.dequantize(like.dtype))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(REFUSAL)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_integers(tensor: Tensor) -> Tensor:
+            result = fn(tensor)  # `Module.type` casts them too
+            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
+
+        dtype = fn(Packed._make(self._parts()).codes.new_empty(0, dtype=self._dtype)).dtype
+        super()._apply(keep_integers, recurse)
+        self._dtype = dtype
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}" + (", 8-bit tokens" if self.rounds_tokens else "")

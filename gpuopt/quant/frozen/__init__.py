@@ -1,0 +1,1 @@
+"""Weights that are held only as packed codes, and the weight-only Linear over them."""

@@ -1,0 +1,100 @@
+"""Choosing tiles for the frozen kernels and launching them. Outputs are contiguous."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from gpuopt.quant.frozen import kernels
+from gpuopt.quant.frozen.layout import Packed, Packing
+from gpuopt.quant.frozen.rotate_kernels import rotate_kernel
+from gpuopt.quant.quip.rotation import Rotation
+from gpuopt.runtime.device import Device
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
+
+Tensor = torch.Tensor
+MOST_TOKENS = 64
+UNPACK_TILE = Tile(16, 256, warps=4)
+
+
+@dataclass(frozen=True)
+class FrozenConfig:
+    """A program takes `tokens` by `rows` of the result, and each of its threads `span` weights of a row at a step."""
+
+    tokens: int
+    rows: int
+    warps: int
+    span: int
+    ahead: bool
+
+
+@dataclass(frozen=True)
+class RotateConfig:
+    """A program takes `strip` rows of one token's result, and `chunk` of its input's at a step."""
+
+    strip: int
+    chunk: int
+    warps: int
+
+
+def _span(packing: Packing) -> int:
+    return 16 if packing.bits == 8 else 32
+
+
+def decodes_in_registers(packing: Packing, x: Tensor) -> bool:
+    return x.numel() <= MOST_TOKENS * x.shape[-1]
+
+
+def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int]) -> FrozenConfig:
+    return FrozenConfig(8 if sizes[0] <= 8 else 16, 32, 4, _span(packing), False)
+
+
+def choose_rotate(device: Device, tokens: int, order: int) -> RotateConfig:
+    return RotateConfig(16, min(max(next_power_of_2(order), 16), 64), 4)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(device: Device, packing: Packing, sizes: tuple[int, int, int], dtypes: Dtypes) -> Launch:
+    config = choose_frozen(device, packing, sizes)
+    constants = dict(TOKENS=config.tokens, ROWS=config.rows, WARPS=config.warps, SPAN=config.span, AHEAD=config.ahead)
+    programs = cdiv(sizes[0], config.tokens) * cdiv(sizes[1], config.rows)
+    options = dict(PACKING=packing, **constants, num_warps=config.warps, num_stages=1)
+    return Launch(kernels.frozen_matmul_kernel, programs, sizes, options)
+
+
+def multiply(device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None) -> None:
+    sizes = math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]
+    launch = _plan(device, packing, sizes, dtypes_of(x, bias))
+    launch(x.contiguous(), out, None if bias is None else bias.contiguous(), *packed[:5])
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan_unpack(device: Device, packing: Packing, shape: tuple[int, int], dtype: torch.dtype) -> Launch:
+    constants = UNPACK_TILE.constants(PACKING=packing, SPAN=_span(packing))
+    return Launch(kernels.unpack_kernel, UNPACK_TILE.programs(*shape), shape, constants)
+
+
+def unpack(device: Device, packing: Packing, packed: Packed, out: Tensor) -> None:
+    launch = _plan_unpack(device, packing, tuple(out.shape), out.dtype)
+    launch(out, packed.codes, packed.scales, packed.residual, packed.table)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan_rotate(device: Device, tokens: int, width: int, a: int, b: int, inverse: bool, dtypes: Dtypes) -> Launch:
+    config = choose_rotate(device, tokens, a)
+    constants = dict(B=b, INVERSE=inverse, STRIP=config.strip, CHUNK=config.chunk, num_warps=config.warps, num_stages=1)
+    return Launch(rotate_kernel, tokens * cdiv(a, config.strip), (width, a, a**-0.5), constants)
+
+
+def rotate(device: Device, x: Tensor, rotation: Rotation, out: Tensor) -> None:
+    (tokens, width), a = x.shape, len(rotation.mixer)
+    launch = _plan_rotate(device, tokens, width, a, out.shape[1] // a, False, dtypes_of(x))
+    launch(x.contiguous(), out, None, *rotation)
+
+
+def unrotate(device: Device, y: Tensor, rotation: Rotation, out: Tensor, bias: Tensor | None) -> None:
+    (tokens, padded), a = y.shape, len(rotation.mixer)
+    launch = _plan_rotate(device, tokens, out.shape[-1], a, padded // a, True, dtypes_of(y, bias))
+    launch(y, out, None if bias is None else bias.contiguous(), *rotation)
