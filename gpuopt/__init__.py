@@ -4,6 +4,7 @@ from gpuopt.models.audit import audit
 from gpuopt.models.audit_report import AuditReport
 from gpuopt.models.changes import revert
 from gpuopt.models.convert import convert
+from gpuopt.models.freeze import freeze
 from gpuopt.models.report import Report
 from gpuopt.models.reuse import reuse_weights
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
@@ -39,6 +40,7 @@ __all__ = [
     "add_rms_norm",
     "audit",
     "convert",
+    "freeze",
     "gelu",
     "linear_cross_entropy",
     "matmul",

@@ -17,6 +17,11 @@ def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
     vars(module)[_UNDO] = (undo, *vars(module).get(_UNDO, ()))
 
 
+def forget_changes(module: nn.Module) -> None:
+    """Make `revert` leave the module as it is."""
+    vars(module).pop(_UNDO, None)
+
+
 def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Module) -> None:
     set_class(module, original)
     for name in added:
@@ -36,7 +41,7 @@ def become(module: nn.Module, new: type[nn.Module], **attributes: object) -> Non
 def revert(model: nn.Module) -> None:
     """Undo every `convert` of the model and its parts, in place. Parameters, hooks and modes are kept.
 
-    Modules that were built from gpuopt's classes stay as they are.
+    Modules that were built from gpuopt's classes stay as they are, and so do frozen ones.
 
     Raises:
         ValueError: A converted module has been given a parametrization since. Nothing is changed then.

@@ -1,7 +1,6 @@
 """`convert`: turning a model's Linears into MXLinears or BitLinears, and fusing what surrounds them."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,10 @@ from gpuopt.models.checkpoints import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.leaves import BitConv1DGraft, Conv1DGraft
 from gpuopt.models.loss import find_causal_models, fuse_loss
 from gpuopt.models.report import Report, make_report, summarize
+from gpuopt.models.skip import match_skipped
 from gpuopt.models.survey import Linears, check_model, features_of, find_heads, find_linears, find_stacks, obstacle
 from gpuopt.nn.bit import BitLinear
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.graft import set_class
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import BITNET, Recipe, get_recipe
@@ -68,7 +69,7 @@ def convert(
     if not linears:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
     stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
-    spared = _kept(stacks, keep_first, keep_last) | _match(skip, model, linears)
+    spared = _kept(stacks, keep_first, keep_last) | match_skipped(skip, model, linears)
     if scaled is None:
         spared = _tensor_parallel(linears) | spared
     heads = find_heads(model, linears)
@@ -97,7 +98,7 @@ def convert(
         change()
     if scaled is not None:
         unfused |= fusing.graft_parents(model, others, set(chosen))
-    _disable_encoder_fast_paths(model)
+    disable_encoder_fast_paths(model)
     for causal_model in causal_models:
         fuse_loss(causal_model)
     for block in blocks:
@@ -147,35 +148,16 @@ def _kept(stacks: list[list[nn.Module]], first: int, last: int) -> dict[nn.Modul
     }
 
 
-def _match(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dict[nn.Module, str]:
-    """The modules that `skip` names, directly or through a module that holds them, each with its reason."""
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    matched: dict[nn.Module, str] = {}
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold fnmatch patterns as strings; got {pattern!r}")
-        hits = [
-            module
-            for name, module in model.named_modules(remove_duplicate=False)
-            if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
-        ]
-        if not any(module in linears for module in hits):
-            known = summarize({names[0]: "The Linears are" for names in linears.values()})[0].strip()
-            raise ValueError(f"skip pattern {pattern!r} matches no Linear. {known}")
-        matched = dict.fromkeys(hits, f"matches {pattern!r}") | matched
-    return matched
-
-
 def _stay_on_slow_path(module: nn.Module, args: object) -> None:
     """A hook that does nothing: nn.TransformerEncoderLayer calls its children only if it or they have a hook."""
 
 
-def _disable_encoder_fast_paths(model: nn.Module) -> None:
+def disable_encoder_fast_paths(model: nn.Module) -> None:
     """Keep PyTorch's encoders from reading the weights directly in evaluation, in full precision and unannounced."""
     for module in model.modules():
         if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
             continue
-        layers = [child for child in module.modules() if isinstance(child, MXLinear | BitLinear)]
+        layers = [child for child in module.modules() if isinstance(child, MXLinear | BitLinear | FrozenLinear)]
         if layers and isinstance(module, nn.TransformerEncoder):
             on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
             module.use_nested_tensor = False
@@ -184,8 +166,13 @@ def _disable_encoder_fast_paths(model: nn.Module) -> None:
 
 
 def _use_nested_tensor(use: bool, encoder: Any) -> None:
-    encoder.use_nested_tensor = use
+    encoder.use_nested_tensor = use and not _holds_frozen(encoder)
 
 
 def _remove_hook(key: int, layer: nn.Module) -> None:
-    layer._forward_pre_hooks.pop(key, None)
+    if not _holds_frozen(layer):
+        layer._forward_pre_hooks.pop(key, None)
+
+
+def _holds_frozen(module: nn.Module) -> bool:
+    return any(isinstance(child, FrozenLinear) for child in module.modules())

@@ -45,6 +45,15 @@ BLOCKS = {
     "T5LayerFF": {"layer_norm": "DenseReluDense"},
 }
 
+# Siblings that vLLM joins into one matrix.
+FUSED_WHEN_SERVED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+
 _TANH_FORMS = ("GELUTanh", "PytorchGELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation")
 _ACTIVATIONS = {"GELUActivation": "gelu", "SiLUActivation": "silu", **dict.fromkeys(_TANH_FORMS, "gelu-tanh")}
 

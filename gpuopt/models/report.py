@@ -1,4 +1,4 @@
-"""What `convert` did."""
+"""What `convert` or `freeze` did."""
 
 import re
 from collections import defaultdict
@@ -21,10 +21,10 @@ _BREAK_EVEN_WIDTH = 1600
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """The outcome of `convert`. Print it for a summary.
+    """The outcome of `convert` or `freeze`. Print it for a summary.
 
     Attributes:
-        converted: The path that each converted layer takes on its present device, by qualified name.
+        converted: Each converted layer's path on its present device, or its frozen format, by qualified name.
         skipped: The reason why each other Linear was left alone, by qualified name.
         heads: The qualified names of the output heads: one for most models.
         converted_parameters: Elements in the converted layers' parameters.
@@ -87,15 +87,15 @@ def make_report(
         },
         skipped=skipped,
         heads=tuple(heads),
-        converted_parameters=_count_parameters(nn.ModuleList(converted.values())),
-        total_parameters=_count_parameters(model),
+        converted_parameters=count_parameters(nn.ModuleList(converted.values())),
+        total_parameters=count_parameters(model),
         fused=fused,
         unfused=unfused,
         too_small=tuple(name for name, layer in converted.items() if layer in small),
     )
 
 
-def _count_parameters(module: nn.Module) -> int:
+def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 

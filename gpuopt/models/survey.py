@@ -12,6 +12,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gpuopt.models.known import transformers_name
 from gpuopt.nn.bit import Ternary
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.graft import has_own_forward, own_class
 from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
@@ -92,6 +93,8 @@ def _is_ordinary(linear: Any) -> bool:
 
 def obstacle(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot be converted, or None if it can."""
+    if isinstance(linear, FrozenLinear):
+        return "already frozen"
     if isinstance(linear, Quantized):
         return "already an MXLinear (assign to its recipe, or revert the model first)"
     if isinstance(linear, Ternary):
