@@ -99,7 +99,9 @@ def _scaled(pairs: tl.tensor, stored: tl.tensor, PACKING: tl.constexpr) -> tl.te
     if PACKING.scale == "e8m0":
         scales = tl.maximum(stored.to(tl.uint32) << 7, 0x40) * _BOTH  # 2^-127 is subnormal
     else:
-        scales = _times(stored.to(tl.uint32) * _pair(16), _pair((127 + 120) << 7))
+        both = stored.to(tl.uint32)
+        scales = _times(_pick(both, both, 0x2120) << 4, _pair((127 + 120) << 7))
+        scales = tl.interleave(_pick(scales, scales, 0x1010), _pick(scales, scales, 0x3232))
     for _ in tl.static_range(5):
         if scales.shape[1] < pairs.shape[1]:
             scales = tl.interleave(scales, scales)
@@ -124,9 +126,9 @@ def fetch(
     words = _read(parts[0], rows, spans * WORDS, across * WORDS, WORDS, tl.uint32)
     others = words
     if PACKING.block > 0:
-        BLOCK: tl.constexpr = PACKING.block
-        first, pitch = spans * SPAN // BLOCK, tl.cdiv(across * SPAN, BLOCK)
-        others = _read(parts[1], rows // PACKING.lines, first, pitch, (SPAN + BLOCK - 1) // BLOCK, tl.uint8)
+        BLOCK: tl.constexpr = max(PACKING.block, SPAN)  # NVFP4's two scales are read as one number
+        TYPE: tl.constexpr = tl.uint16 if PACKING.block < SPAN else tl.uint8
+        others = _read(parts[1], rows // PACKING.lines, spans * SPAN // BLOCK, tl.cdiv(across * SPAN, BLOCK), 1, TYPE)
     elif PACKING.residual_bits > 0:
         MORE: tl.constexpr = PACKING.residual_bits
         others = _read(parts[2], rows, spans * MORE, across * MORE, MORE, tl.uint32)

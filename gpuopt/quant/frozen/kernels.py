@@ -79,7 +79,7 @@ def frozen_matmul_kernel(
     # Past the ends a thread reads the last weights again, which meet zeros or are not stored.
     rows = tl.minimum(j * ROWS + group * 8 + line, N - 1)
     across = tl.cdiv(K, 64) * (64 // SPAN)
-    RUN: tl.constexpr = 8 if PACKING.block > 0 and not AHEAD else 4  # as Triton does, by the narrowest load
+    RUN: tl.constexpr = 8 if PACKING.block >= SPAN and not AHEAD else 4  # as Triton does, by the narrowest load
     TERMS: tl.constexpr = (x.dtype.element_ty.fp_mantissa_width + 8) // 8
 
     total = tl.zeros((WARPS, ROWS, TOKENS), tl.float32)
