@@ -26,7 +26,7 @@ if INTERPRETING and devices.HAS_TRITON:
 
 def _poisoned(shape, strides, dtype, allocate=memory._empty_strided_cuda):
     """This allocator skips the filling that deterministic mode asks of the others."""
-    return allocate(shape, strides, dtype).fill_(float("nan") if dtype.is_floating_point else 255)
+    return allocate(shape, strides, dtype).fill_(float("nan") if dtype.is_floating_point else ~0)
 
 
 memory._empty_strided_cuda = _poisoned

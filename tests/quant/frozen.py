@@ -18,8 +18,6 @@ def random_parts(format, out_features, in_features, device):
     codes = parts["codes"]
     if packing.element == "e4m3":
         codes[codes & 127 == 127] = 0
-    elif packing.element == "ternary":
-        codes &= (codes << 1) | 0x55  # no sign on a zero
     if packing.scale == "e8m0":
         parts["scales"] = parts["scales"] % 4 + (116 if packing.bits == 8 else 122)
     elif packing.scale:

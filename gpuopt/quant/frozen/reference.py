@@ -21,8 +21,8 @@ def _split(codes: Tensor, bits: int) -> Tensor:
 
 
 def _ternary(codes: Tensor) -> Tensor:
-    fields = _split(codes, 2).unflatten(1, (-1, 2, 8)).flip(3).transpose(2, 3).flatten(1)
-    return (fields.view(torch.int8) << 6) >> 6
+    fields = _split(codes, 2).unflatten(1, (-1, 2, 8)).flip(3).transpose(2, 3).flatten(1).view(torch.int8)
+    return (fields & 1) * (1 - (fields & 2))
 
 
 def _e8p(codes: Tensor, table: Tensor) -> Tensor:
