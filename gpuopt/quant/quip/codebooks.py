@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import max_pool2d
 
-from gpuopt.quant.quip.precision import full_precision
-
 GROUP = 8
 # 1 / 2.04 and 1 / 3.45, the paper's scales of the second stage, rounded to bfloat16.
 RESIDUAL_WEIGHT = {3: 0.490234375, 4: 0.2890625}
@@ -117,16 +115,3 @@ class Search:
     def small(self, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         index = _best_rows(self._small_weights, torch.cat([v, self._one.expand(1, v.shape[1])]))
         return index.to(torch.uint8), self._small.gather(1, index.expand(GROUP, -1))
-
-
-def nearest_e8p(v: torch.Tensor) -> E8P:
-    """The code of the nearest point to each vector of [..., G, 8]."""
-    with full_precision(v):
-        code, _ = Search(v.device).e8p(v.detach().reshape(-1, GROUP).T.float().contiguous())
-    return E8P(code.index.view(v.shape[:-1]), code.negative.contiguous().view(v.shape), code.lowered.view(v.shape[:-1]))
-
-
-def nearest_small(v: torch.Tensor) -> torch.Tensor:
-    """The uint8 row of `small_points()` that is nearest to each vector of [..., G, 8]."""
-    with full_precision(v):
-        return Search(v.device).small(v.detach().reshape(-1, GROUP).T.float())[0].view(v.shape[:-1])

@@ -11,7 +11,7 @@ import torch
 
 from gpuopt.quant.quip.codebooks import E8P, GROUP, RESIDUAL_WEIGHT, Search, combine
 
-_SWEEPS = 2  # on layers of SmolLM2, eight more lower the loss by under 1%
+_SWEEPS = 2  # the authors make 10; on layers of SmolLM2, the other eight lower the loss by under 2%
 _PANEL = 128  # features whose feedback from all the others is one large product
 
 
