@@ -21,9 +21,13 @@ def copy_to(tree: Any, device: torch.device | str) -> Any:
 
 
 class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
     def __init__(self, batch: object, borrow: bool) -> None:
+        arguments: tuple[tuple[Any, ...], dict[str, Any]]
         if isinstance(batch, Mapping):
-            arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), dict(batch)
+            arguments = (), dict(batch)
         elif isinstance(batch, torch.Tensor | tuple | list):
             arguments = (batch,) if isinstance(batch, torch.Tensor) else tuple(batch), {}
         else:

@@ -186,9 +186,7 @@ class Passes:
         with self._watching() as run:
             for record in self.records:
                 if not self._shortcuts:
-                    run(
-                        _Forward(record, lambda layer, x: read(layer, x) if layer in layers else None, len(self.stacks))
-                    )
+                    run(_Forward(record, read_wanted, len(self.stacks)))
                 elif not self._run_shortened(run, _Shortened(record, read, len(self.stacks), layers), following):
                     del self._shortcuts[0]
                     for other in self.records:
