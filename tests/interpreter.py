@@ -92,6 +92,14 @@ def _dp2a(a, b, c):
     return [c + (a & 0xFFFF) * (b & 0xFF) + ((a >> 16) & 0xFFFF) * ((b >> 8) & 0xFF)]
 
 
+def _load_words(addresses, count):
+    from triton._C.libtriton import interpreter
+
+    assert not (addresses % (4 * count)).any(), "misaligned"
+    present, zeros = np.ones(addresses.shape, bool), np.zeros(addresses.shape, np.uint32)
+    return [interpreter.load(addresses + 4 * word, present, zeros, zeros.dtype) for word in range(count)]
+
+
 # The outputs of each piece of inline PTX in the library, by the instruction that marks it.
 _PTX = {
     "abs.f32": lambda x: [np.abs(x)],
@@ -100,6 +108,8 @@ _PTX = {
     "fma.rn.bf16x2 t": _fma_with_both_halves,
     "fma.rn.bf16x2 $0": _fma_pairs,
     "prmt.b32 $0": _prmt,
+    "128B.v4.b32": lambda addresses: _load_words(addresses, 4),
+    "128B.v2.b32": lambda addresses: _load_words(addresses, 2),
     "cvt.rn.bf16x2.f32 $0": lambda high: [_to_bfloat16(high) << 16],
     "cvt.rn.bf16x2.f32 t": lambda low, high: [_to_bfloat16(low), _to_bfloat16(high)],
     "cvt.pack.sat.s4.s32.b32": lambda a, b, c: [(c << 8) | ((a.clip(-8, 7) & 15) << 4) | (b.clip(-8, 7) & 15)],

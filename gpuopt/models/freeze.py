@@ -128,9 +128,9 @@ def _pack_all(
     model: nn.Module, layers: Linears, packing: Packing, calibration: Iterable[Any] | None
 ) -> Iterator[tuple[nn.Module, Packed]]:
     largest = {layer: torch.stack(layer.weight.aminmax()).abs().max().cpu() for layer in layers}
-    for layer, size in largest.items():
-        if not size.isfinite():
-            raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {size}")
+    for layer, found in largest.items():
+        if not found.isfinite():
+            raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {found}")
     if calibration is not None:
         for layer, hessian in hessians(model, list(layers), calibration):
             yield layer, pack(_matrix(layer), packing, hessian)

@@ -20,7 +20,10 @@ def assert_frozen(format, device, tokens, in_features, out_features, dtype=torch
     y, dx, dbias = evaluate(linear(format, packed, shape), [x, bias], [dy])
     weight = dequantized(format, packed, shape)
     if PACKINGS[format].is_rotated:
-        for found, true in ((y, F.linear(x.double(), weight.double(), bias.double())), (dx, dy.double() @ weight.double())):
+        for found, true in (
+            (y, F.linear(x.double(), weight.double(), bias.double())),
+            (dx, dy.double() @ weight.double()),
+        ):
             assert relative_error(found, true) < 2 * torch.finfo(dtype).eps + 2e-6
     else:
         assert_product(y, x, weight, bias)

@@ -40,9 +40,9 @@ def _in_turn(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _e4m3(words: tl.tensor) -> tl.tensor:
-    """A code's bits under its sign read as its value times 2^-120, subnormals included."""
+    """The values times 2^-120, which is what a code's bits under its sign read as, subnormals included."""
     extended = tl.interleave(_pick(words, words, 0x9180), _pick(words, words, 0xB3A2))
-    return _times((extended << 4) & _pair(0x87F0), _pair((127 + 120) << 7))
+    return (extended << 4) & _pair(0x87F0)
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _e2m1(words: tl.tensor) -> tl.tensor:
     codes = _in_turn(
         _pick(low, high, 0x8480), _pick(low, high, 0x8581), _pick(low, high, 0x8682), _pick(low, high, 0x8783)
     )
-    return _times((codes * 0x1040) & _pair(0x81C0), _pair((127 + 126) << 7))
+    return (codes * 0x1040) & _pair(0x81C0)
 
 
 @triton.jit
@@ -95,12 +95,14 @@ def _e8p(words: tl.tensor, table: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled(pairs: tl.tensor, stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+def _scaled(pairs: tl.tensor, SHORT: tl.constexpr, stored: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    """Apply the block scales to pairs that are 2^SHORT too small."""
     if PACKING.scale == "e8m0":
+        pairs = _times(pairs, _pair((127 + SHORT) << 7))
         scales = tl.maximum(stored.to(tl.uint32) << 7, 0x40) * _BOTH  # 2^-127 is subnormal
-    else:
-        both = stored.to(tl.uint32)
-        scales = _times(_pick(both, both, 0x2120) << 4, _pair((127 + 120) << 7))
+    else:  # these have room for all but 2^8 of it, which is left to the gain
+        both, half = stored.to(tl.uint32), _pair((127 + (120 + SHORT - 8) // 2) << 7)
+        scales = _times(_times(_pick(both, both, 0x2120) << 4, half), half)
         scales = tl.interleave(_pick(scales, scales, 0x1010), _pick(scales, scales, 0x3232))
     for _ in tl.static_range(5):
         if scales.shape[1] < pairs.shape[1]:
@@ -112,9 +114,22 @@ def _scaled(pairs: tl.tensor, stored: tl.tensor, PACKING: tl.constexpr) -> tl.te
 def _read(
     part: tl.tensor, rows: tl.tensor, first: tl.tensor, pitch: tl.tensor, COUNT: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """COUNT adjacent items for each thread. The hint keeps a neighbour's from joining them in one wider load."""
-    places = (rows.to(tl.int64) * pitch + first)[:, None] + tl.arange(0, COUNT)
-    return tl.load(part.to(tl.pointer_type(TYPE)) + tl.max_contiguous(places, (1, COUNT)))
+    """COUNT adjacent items for each thread. Codes are read once, so they go past the caches' other contents."""
+    places = (rows.to(tl.int64) * pitch + first)[:, None]
+    part = part.to(tl.pointer_type(TYPE))
+    if COUNT == 4:
+        PTX: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
+        a, b, c, d = tl.inline_asm_elementwise(
+            PTX, "=r,=r,=r,=r,l", [part + places], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1
+        )
+        items = _in_turn(a, b, c, d)
+    elif COUNT == 2:
+        PTX: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v2.b32 {$0, $1}, [$2];"
+        a, b = tl.inline_asm_elementwise(PTX, "=r,=r,l", [part + places], (tl.uint32, tl.uint32), True, 1)
+        items = tl.interleave(a, b)
+    else:  # the hint keeps a neighbour's item from joining this one in a wider load
+        items = tl.load(part + tl.max_contiguous(places + tl.arange(0, 1), (1, 1)))
+    return items
 
 
 @triton.jit
@@ -140,9 +155,9 @@ def decode(fetched: tl.tuple, table: tl.tensor, PACKING: tl.constexpr) -> tl.ten
     """The spans' weights in bfloat16, short of the factor and the packing's gain. A span of E8P is 32 weights."""
     words, others = fetched
     if PACKING.element == "e4m3":
-        pairs = _scaled(_e4m3(words), others, PACKING)
+        pairs = _scaled(_e4m3(words), 120, others, PACKING)
     elif PACKING.element == "e2m1":
-        pairs = _scaled(_e2m1(words), others, PACKING)
+        pairs = _scaled(_e2m1(words), 126, others, PACKING)
     elif PACKING.element == "ternary":
         pairs = _ternary(words)
     else:

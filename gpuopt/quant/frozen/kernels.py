@@ -82,6 +82,11 @@ def frozen_matmul_kernel(
     RUN: tl.constexpr = 8 if PACKING.block >= SPAN and not AHEAD else 4  # as Triton does, by the narrowest load
     TERMS: tl.constexpr = (x.dtype.element_ty.fp_mantissa_width + 8) // 8
 
+    # Read first, since after the loop nothing would hide the wait.
+    tokens, columns = span(i, TOKENS), span(j, ROWS)
+    gain = 1.0 if factor is None else tl.load(factor.to(tl.pointer_type(tl.float32)))
+    shift = 0.0 if bias is None else tl.load(bias + columns, columns < N)[None, :]
+
     total = tl.zeros((WARPS, ROWS, TOKENS), tl.float32)
     if AHEAD:
         coming = fetch((codes, scales, residual), rows, tl.minimum(first, across - 1), across, PACKING, SPAN)
@@ -102,11 +107,10 @@ def frozen_matmul_kernel(
                 rest = rest.to(tl.float32) - part.to(tl.float32)
 
     result = tl.trans(tl.sum(total, 0))
-    tokens, columns = span(i, TOKENS), span(j, ROWS)
     if factor is not None:
-        result *= tl.load(factor.to(tl.pointer_type(tl.float32))) * PACKING.gain
+        result *= gain * PACKING.gain
     if bias is not None:
-        result += tl.load(bias + columns, columns < N).to(tl.float32)[None, :]
+        result += shift.to(tl.float32)
     tl.store(out + offsets(tokens, columns, N, 1), result, inside(tokens, columns, M, N))
 
 

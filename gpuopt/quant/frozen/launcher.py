@@ -15,7 +15,7 @@ from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
 
 Tensor = torch.Tensor
-MOST_TOKENS = 64
+MOST_TOKENS = 128  # beyond it, decoding once for an ordinary matmul is faster
 UNPACK_TILE = Tile(16, 256, warps=4)
 
 
@@ -27,7 +27,8 @@ class FrozenConfig:
     rows: int
     warps: int
     span: int
-    ahead: bool
+    ahead: bool  # whether it reads the next step's codes before it decodes this one's
+    registers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,24 +44,45 @@ def _span(packing: Packing) -> int:
     return 16 if packing.bits == 8 else 32
 
 
-def decodes_in_registers(packing: Packing, x: Tensor) -> bool:
+def decodes_in_registers(x: Tensor) -> bool:
     return x.numel() <= MOST_TOKENS * x.shape[-1]
 
 
-def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int]) -> FrozenConfig:
-    return FrozenConfig(8 if sizes[0] <= 8 else 16, 32, 4, _span(packing), False)
+def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int], dtype: torch.dtype) -> FrozenConfig:
+    """The most warps that all run at once, since a second wave would have too few reads in flight.
+
+    A program with more rows reads x less often, which counts for more with more tokens or fewer bits.
+    """
+    (M, N, K), span, is_ternary = sizes, _span(packing), packing.element == "ternary"
+    share = N * cdiv(M, 32) / device.processors  # rows for each processor
+    warps = 8 if share <= 64 else 4
+    if M > 16:
+        return FrozenConfig(32, 32 if share <= 64 else 64, 4, span, True)
+    if M > 8:
+        rows = 16 if share <= (16 if packing.bits == 2 else 32) else 64 if is_ternary and share > 64 else 32
+        return FrozenConfig(16, rows, warps, span, rows > 16)
+    rows = 16 if packing.bits == 8 or share <= (32 if packing.is_rotated else 128) else 32
+    if rows == 32 and not packing.is_rotated and dtype == torch.bfloat16:  # seven programs fit a processor
+        return FrozenConfig(8, rows, warps, 64 if is_ternary else span, False, registers=72)
+    span = 64 if is_ternary else span
+    return FrozenConfig(8, rows, 16 if share <= 32 and 512 * span <= K else warps, span, span == 32)
 
 
 def choose_rotate(device: Device, tokens: int, order: int) -> RotateConfig:
-    return RotateConfig(16, min(max(next_power_of_2(order), 16), 64), 4)
+    """Few tokens need many programs and few steps; many tokens, that each is read seldom."""
+    fit = max(next_power_of_2(order), 16)
+    if tokens * cdiv(order, 16) > 4 * device.processors:
+        return RotateConfig(min(fit, 64), min(fit, 64), 4)
+    return RotateConfig(16, 256, 8) if order > 128 else RotateConfig(16, min(fit, 64), 4)
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(device: Device, packing: Packing, sizes: tuple[int, int, int], dtypes: Dtypes) -> Launch:
-    config = choose_frozen(device, packing, sizes)
+    assert dtypes[0] is not None
+    config = choose_frozen(device, packing, sizes, dtypes[0])
     constants = dict(TOKENS=config.tokens, ROWS=config.rows, WARPS=config.warps, SPAN=config.span, AHEAD=config.ahead)
     programs = cdiv(sizes[0], config.tokens) * cdiv(sizes[1], config.rows)
-    options = dict(PACKING=packing, **constants, num_warps=config.warps, num_stages=1)
+    options = dict(PACKING=packing, **constants, num_warps=config.warps, num_stages=1, maxnreg=config.registers)
     return Launch(kernels.frozen_matmul_kernel, programs, sizes, options)
 
 

@@ -41,7 +41,7 @@ class Packing:
     @property
     def gain(self) -> float:
         """What the values of `decoders.py` must be multiplied by."""
-        return {"ternary": 0.5, "e8p": 64.0}.get(self.element, 1.0)
+        return 256.0 if self.scale == "e4m3" else {"ternary": 0.5, "e8p": 64.0}.get(self.element, 1.0)
 
     def padded_shape(self, codes: torch.Tensor) -> tuple[int, int]:
         return codes.shape[0], codes.shape[1] * 8 // self.bits

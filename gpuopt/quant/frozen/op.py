@@ -54,7 +54,7 @@ def _unpacked(device: Device, packing: Packing, packed: Packed, dtype: torch.dty
 def _product(
     device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None, backward: bool
 ) -> None:
-    if not backward and device.has_kernels and launcher.decodes_in_registers(packing, x):
+    if not backward and device.has_kernels and launcher.decodes_in_registers(x):
         launcher.multiply(device, x, packing, packed, out, bias)
         return
     values = _unpacked(device, packing, packed, x.dtype)
