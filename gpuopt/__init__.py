@@ -4,9 +4,12 @@ from gpuopt.models.audit import audit
 from gpuopt.models.audit_report import AuditReport
 from gpuopt.models.changes import revert
 from gpuopt.models.convert import convert
+from gpuopt.models.export import export
 from gpuopt.models.freeze import freeze
+from gpuopt.models.load import load
 from gpuopt.models.report import Report
 from gpuopt.models.reuse import reuse_weights
+from gpuopt.models.save import save
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.linear import MXLinear
@@ -40,9 +43,11 @@ __all__ = [
     "add_rms_norm",
     "audit",
     "convert",
+    "export",
     "freeze",
     "gelu",
     "linear_cross_entropy",
+    "load",
     "matmul",
     "mx_linear",
     "quantize",
@@ -50,6 +55,7 @@ __all__ = [
     "reuse_weights",
     "revert",
     "rms_norm",
+    "save",
     "softmax",
     "swiglu",
 ]

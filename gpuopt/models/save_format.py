@@ -1,0 +1,143 @@
+"""The file that `save` writes and `load` reads. Every later release must read every version of it.
+
+Version 1 is a safetensors file of a model's parameters and buffers, under their qualified names. A frozen layer's are
+the parts in `quant/frozen/layout.py`. The metadata has "gpuopt.version", and as JSON under "gpuopt.contents":
+
+    layers: For each name of a frozen layer, the fields of a `Layer`.
+    tied: For each name whose tensor is stored under another, that other.
+    transient: The names of the buffers that a `state_dict` leaves out.
+    crc32: Of the stored tensors' bytes, in the order of their names.
+"""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gpuopt.quant.frozen.layout import PACKINGS, part_types
+
+Tensor = torch.Tensor
+VERSION = 1
+_VERSION_KEY, _CONTENTS_KEY = "gpuopt.version", "gpuopt.contents"
+
+
+class Layer(NamedTuple):
+    format: str
+    out_features: int
+    in_features: int
+    rounds_tokens: bool
+    dtype: str  # that its weight had, such as "bfloat16"
+
+    def part_types(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        return part_types(PACKINGS[self.format], self.out_features, self.in_features)
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Tensor]  # on the CPU and contiguous. Tied names have the same object
+    layers: dict[str, Layer]
+    transient: list[str]
+
+
+def import_safetensors() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        command = 'pip install "safetensors[torch]"'
+        raise ImportError(f"gpuopt.save and gpuopt.load need safetensors and numpy: {command}") from error
+    return safetensors
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            flat = tensors[name].as_strided((tensors[name].numel(),), (1,))
+            total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
+    return total
+
+
+def write(path: Path, contents: Contents) -> None:
+    first: dict[int, str] = {}
+    homes = {name: first.setdefault(id(tensor), name) for name, tensor in contents.tensors.items()}
+    stored = {name: contents.tensors[name] for name in first.values()}
+    described = {
+        "layers": {name: layer._asdict() for name, layer in contents.layers.items()},
+        "tied": {name: home for name, home in homes.items() if name != home},
+        "transient": contents.transient,
+        "crc32": _checksum(stored),
+    }
+    metadata = {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: json.dumps(described)}
+    import_safetensors().torch.save_file(stored, path, metadata)
+
+
+def read(path: Path) -> Contents:
+    """The tensors are copies, so that the file can be overwritten while a model holds them."""
+    safetensors = import_safetensors()
+    _check_is_whole(path)
+    try:
+        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata.get(_VERSION_KEY))
+            stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise damaged(path, str(error)) from error
+    try:
+        described = json.loads(metadata[_CONTENTS_KEY])
+        layers = {name: Layer(**fields) for name, fields in described["layers"].items()}
+        tensors = stored | {name: stored[home] for name, home in described["tied"].items()}
+        transient, checksum = [str(name) for name in described["transient"]], described["crc32"]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"its description of the model cannot be read ({error!r})") from error
+    for name, layer in layers.items():
+        _check_layer(path, name, layer)
+    if checksum != _checksum(stored):
+        raise damaged(path, "its tensors do not match their checksum")
+    return Contents(tensors, layers, transient)
+
+
+def _refusal(path: Path, problem: str) -> ValueError:
+    return ValueError(f"path must be a file that gpuopt.save wrote; got {path}, {problem}")
+
+
+def damaged(path: Path, problem: str) -> ValueError:
+    return _refusal(path, f"which is damaged: {problem}")
+
+
+def _check_is_whole(path: Path) -> None:
+    """safetensors has much the same words for a file that was cut short and for one of another kind."""
+    with path.open("rb") as file:
+        start, size = file.read(9), path.stat().st_size
+        needed = 8 + int.from_bytes(start[:8], "little")
+        if size < 9:
+            raise _refusal(path, f"which is truncated or is not a safetensors file: it has {size} bytes")
+        if start[8:] != b"{" or needed > 2**30:
+            raise _refusal(path, "which is not a safetensors file")
+        if size >= needed:
+            try:
+                header = json.loads(start[8:] + file.read(max(needed - 9, 0)))
+                needed += max((header[name]["data_offsets"][1] for name in header if name != "__metadata__"), default=0)
+            except (LookupError, TypeError, ValueError) as error:
+                raise damaged(path, "its header cannot be read") from error
+    if size < needed:
+        raise _refusal(path, f"which is truncated: it has {size} bytes of at least {needed}")
+
+
+def _check_version(path: Path, version: str | None) -> None:
+    if version is None:
+        raise _refusal(path, "a safetensors file from elsewhere (from_pretrained reads what gpuopt.export writes)")
+    if not version.isdecimal() or int(version) < 1:
+        raise damaged(path, f"its format version is {version!r}")
+    if int(version) > VERSION:
+        raise ValueError(f"path must have format version {VERSION} or less; got {version} in {path}. Upgrade gpuopt")
+
+
+def _check_layer(path: Path, name: str, layer: Layer) -> None:
+    is_typed = [type(field) for field in layer] == [str, int, int, bool, str]
+    dtype = vars(torch).get(layer.dtype) if is_typed else None
+    if not isinstance(dtype, torch.dtype) or min(layer.out_features, layer.in_features) < 1:
+        raise damaged(path, f"it describes {name!r} as {layer}")
+    if layer.format not in PACKINGS:
+        known = ", ".join(PACKINGS)
+        raise ValueError(f"path must hold only the formats {known}; got {layer.format!r} in {path}. Upgrade gpuopt")
