@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from gpuopt.models.export_layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_obstacle
@@ -56,6 +57,7 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         if slot.is_persistent and not (isinstance(slot.module, FrozenLinear) and slot.key in Packed._fields)
     }
     state |= {f"{name}.{key}": part for name in layers for key, part in parts[name].items()}
+    stored = stored_names(pretrained, state, parts)
     # save_pretrained writes to the model's config.
     stand_in = copy.copy(pretrained)
     stand_in.config = copy.deepcopy(pretrained.config)
@@ -63,14 +65,13 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         stand_in.config.tie_word_embeddings = stand_in.config.get_text_config().tie_word_embeddings = False
         state = separate(state)
     ignored = [name for name in linears if name not in layers]
-    stored = stored_names(pretrained, state, parts)
     if any(layer.format == "ternary" for layer in layers.values()):
         config = bitnet_config(list(layers), ignored, pretrained._keep_in_fp32_modules or ())
     else:  # transformers looks a layer up by its name in the model, and vLLM by its name in the checkpoint
         formats = {key: layer.format for name, layer in layers.items() for key in (name, stored.frozen[name])}
         config = compressed_tensors_config(formats, list(dict.fromkeys(ignored + stored.matrices)))
     stand_in.config.quantization_config = config
-    for caveat in _caveats(layers, linears, stored.rearranged):
+    for caveat in _caveats(layers, linears, stored.rearranged, pretrained.dtype):
         warnings.warn(caveat, stacklevel=2)
     with staged_directory(directory, _CHECKPOINT_FILE.fullmatch, last="config.json") as staged:
         stand_in.save_pretrained(staged, state_dict=state, max_shard_size=SHARD_BYTES)
@@ -126,14 +127,19 @@ def _check_shared_scales(layers: Layers) -> None:
             )
 
 
-def _caveats(layers: Layers, linears: dict[str, Any], rearranged: list[str]) -> Iterator[str]:
+def _caveats(layers: Layers, linears: dict[str, Any], rearranged: list[str], dtype: torch.dtype) -> Iterator[str]:
     """How a reader will fall short, on a checkpoint that is valid."""
     format_of = {name: layer.format for name, layer in layers.items()}
     formats = set(format_of.values())
     if formats == {"ternary"}:
         if unrounded := [name for name, layer in layers.items() if not layer.rounds_tokens]:
             yield f"results will differ: the BitNet loader rounds tokens to 8 bits, and {some(unrounded)} here do not"
+        if dtype == torch.float16:
+            yield "load this export in bfloat16 or float32: in float16 the BitNet loader's scales overflow"
         return
+    if dtype != torch.bfloat16 and formats != {"fp8-128x128"}:
+        remedy = "dtype=torch.bfloat16" + (" or dequantize=True" if len(formats) == 1 else "")
+        yield f"load this export with {remedy}: compressed-tensors decodes to bfloat16, and the model is {dtype}"
     if len(formats) > 1:
         yield "load this export without dequantize=True, with which transformers reads every layer as one format"
     if unlike := [name for group in _siblings(linears) if len(set(map(format_of.get, group))) > 1 for name in group]:

@@ -45,7 +45,7 @@ def import_safetensors() -> Any:
         import safetensors.torch
     except ImportError as error:
         command = 'pip install "safetensors[torch]"'
-        raise ImportError(f"gpuopt.save and gpuopt.load need safetensors and numpy: {command}") from error
+        raise ImportError(f"gpuopt.save and gpuopt.load need the extra gpuopt[save]: {command}") from error
     return safetensors
 
 

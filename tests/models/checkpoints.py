@@ -1,12 +1,17 @@
 """Small frozen models for the tests that write them to disk, and ways to compare what is there."""
 
+import warnings
+
 import pytest
 import torch
 
 import gpuopt
+from gpuopt.nn.frozen import FrozenLinear
 from tests.models.families import make
+from tests.oracle import assert_same, relative_error
 
 TOKENS = torch.arange(3, 14)[None]
+COMPRESSED = ["mxfp8", "mxfp4", "nvfp4", "fp8-128x128"]
 
 
 def decoder(family="Llama", device="cpu", dtype=torch.bfloat16, **changes):
@@ -33,7 +38,42 @@ def frozen(model, format, **options):
 
 @torch.no_grad()
 def logits(model, tokens=TOKENS):
-    return model(tokens.to(next(model.parameters()).device)).logits
+    with torch.compiler.set_stance("force_eager"):  # transformers would compile its BitNet layer
+        return model(tokens.to(next(model.parameters()).device)).logits
+
+
+def read_back(model, directory, dequantize=False, **options):
+    """What transformers makes of the model's export, in which it must find every tensor and no other."""
+    transformers = pytest.importorskip("transformers")
+    is_ternary = any(layer.format == "ternary" for layer in frozen_in(model).values())
+    pytest.importorskip("accelerate" if is_ternary else "compressed_tensors")
+    if dequantize:
+        options["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        theirs, problems = type(model).from_pretrained(directory, output_loading_info=True, **options)
+    assert not any(problems.values()), problems
+    return theirs
+
+
+def frozen_in(model):
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, FrozenLinear)}
+
+
+def assert_read_back(theirs, ours, limit, tokens=TOKENS):
+    """The logits within `limit`, and the same tensors, but for the rounding of a scale that is stored inverted."""
+    assert relative_error(logits(theirs, tokens), logits(ours, tokens).cpu()) <= limit  # a first call decompresses
+    for name, parameter in ours.named_parameters():
+        assert_same(theirs.state_dict()[name], parameter.detach().cpu())
+    for name, layer in frozen_in(ours).items():
+        other = theirs.get_submodule(name)
+        found, allowed = other.weight.detach(), 2**-7 if layer.format == "nvfp4" else 0
+        if layer.format == "ternary":
+            unpack = pytest.importorskip("transformers.integrations.bitnet").unpack_weights
+            with torch.compiler.set_stance("force_eager"):
+                found = unpack(found, other.weight_scale.dtype) / other.weight_scale
+            allowed = 2 * torch.finfo(found.dtype).eps
+        torch.testing.assert_close(found, layer.dequantize(found.dtype).cpu(), rtol=allowed, atol=0)
 
 
 def contents(directory):
