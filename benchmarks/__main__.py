@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import bitnet, kernels, linear, loss, model, rows, tiled
+from benchmarks import bitnet, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row
 from gpuopt.runtime.device import describe
@@ -27,6 +27,8 @@ BENCHMARKS = {
         linear.recipes,
         bitnet.bit_linear,
         bitnet.int8_matmuls,
+        frozen.frozen,
+        frozen.generation,
         kernels.casts,
         kernels.matmuls,
         kernels.block_matmuls,

@@ -14,6 +14,7 @@ from gpuopt.quant import bitnet
 from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.frozen.layout import PACKINGS
 from gpuopt.quant.linear import products
 from gpuopt.quant.path import choose_path, describe_paths
 from gpuopt.quant.recipe import RECIPES, Recipe
@@ -116,6 +117,18 @@ def _check_bit_linear(device: torch.device, sizes: tuple[int, int, int]) -> str:
     return _verdict(names, found, expected, _train(F.linear, inputs, dy, torch.float32), 0.75)
 
 
+def _check_frozen(device: torch.device, sizes: tuple[int, int, int], format: str) -> str:
+    """Against float32 products with the weight as the CPU decodes it."""
+    M, K, N = sizes
+    layer = torch.nn.Linear(K, N, bias=False)
+    layer.weight.data = _random(N, K).to(device)
+    gpuopt.freeze(layer, format)
+    inputs, dy = (_random(M, K),), _random(M, N)
+    found = _train(layer, inputs, dy, device)
+    true = _train(partial(F.linear, weight=layer.cpu().weight.clone().float()), inputs, dy, torch.float32)
+    return f"error {_compare(['Y', 'dX'], found, true, 2 * _LIMIT):.1e}"
+
+
 def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     """Against the same layers called one by one on the device, which the other checks cover."""
     M, K, N = sizes
@@ -158,6 +171,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
         limit = _quantizing_limit(recipe.forward[0])
         yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
     yield f"bitnet: {bitnet.choose_path(card)}", partial(_check_bit_linear, device, (M, K, N))
+    for format in PACKINGS:
+        yield f"frozen, {format}", partial(_check_frozen, device, (16, K, N), format)
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (

@@ -14,6 +14,9 @@ from triton.backends.compiler import GPUTarget
 import gpuopt
 from gpuopt.ops.matmul import config, launcher, multiply
 from gpuopt.quant.bitnet.function import bit_linear, round_tokens
+from gpuopt.quant.frozen.function import frozen_linear
+from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
+from gpuopt.quant.frozen.op import weight as frozen_weight
 from gpuopt.runtime import device, launch
 
 
@@ -46,6 +49,7 @@ def summary(kernel):
         "fp8": "f8E" in ir,
         "int8": bool(re.search(r"[<x]s?i8[>,]", ir)),
         "adds_in_loop": bool(loop and "arith.addf" in loop.group()),
+        "shares_in_loop": bool(re.search(r"scf\.for.*?ttg\.local_(?:alloc|store).*?scf\.yield", ir, re.DOTALL)),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
     }
 
@@ -111,6 +115,21 @@ def bit_linears():
     round_tokens(leaf(64, 768))
 
 
+def frozen_linears():
+    """Each decoder and each kind of tile, though not every pair of them."""
+    for format, tokens, out_features, dtype in (
+        ("mxfp8", 1, 4096, torch.bfloat16),
+        ("nvfp4", 1, 28672, torch.bfloat16),
+        ("mxfp4", 100, 8192, torch.bfloat16),
+        ("ternary", 16, 14336, torch.float16),
+        ("quip-3", 1, 4096, torch.bfloat16),
+    ):
+        types = part_types(PACKINGS[format], out_features, 8192)
+        packed = Packed(**{name: torch.empty(size, dtype=kind, device="meta") for name, (kind, size) in types.items()})
+        frozen_linear(leaf(tokens, 8192, dtype=dtype), list(packed), None, format, (out_features, 8192), False)
+    frozen_weight(list(packed), format, [out_features, 8192], dtype)
+
+
 def tiled_matmuls(capability):
     """Each config that the card can be given, with an epilogue and a split tail."""
     card = device.describe(torch.device("meta"))
@@ -168,6 +187,7 @@ def main(capability):
     losses()
     fused_nodes()
     bit_linears()
+    frozen_linears()
     tiled_matmuls(capability)
     print(json.dumps([summary(kernel) for kernel in compiled.values()]))
 

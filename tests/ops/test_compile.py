@@ -25,9 +25,11 @@ def test_opcheck_on_both_ops(real_device, case):
     with Recorder() as recorder:
         evaluate(case.ours, inputs)
     for (op, arguments), forward in zip(recorder.own_calls, (True, False), strict=True):
-        torch.library.opcheck(
-            op, [value.detach().requires_grad_(forward) if torch.is_tensor(value) else value for value in arguments]
-        )
+        leaves = [
+            value.detach().requires_grad_(forward and value.is_floating_point()) if torch.is_tensor(value) else value
+            for value in arguments
+        ]
+        torch.library.opcheck(op, leaves)
 
 
 def test_one_compiled_graph_serves_every_token_count(real_device, case):

@@ -53,6 +53,9 @@ def test_compiles(capability):
                 name.startswith(instruction) and "block_scale" in name for name in kernel["mma"]
             ), kernel
             assert all(("mxf4" in name) == ("fp4" in kernel["format"]) for name in kernel["mma"]), kernel
+        elif kernel["name"] == "frozen_matmul_kernel":  # the only instruction that takes both operands from registers
+            assert kernel["mma"] == ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"], kernel
+            assert not kernel["shares_in_loop"], kernel
         elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel")):
             assert kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]), kernel
             assert all(("e4m3" in name or "f8" in name) == kernel["fp8"] for name in kernel["mma"]), kernel

@@ -19,11 +19,11 @@ def frozen_linear(
     check_float_tensor("x", x)
     if x.dim() == 0 or x.shape[-1] != shape[1]:
         raise ValueError(f"x must have shape [..., {shape[1]}] to match the weight; got {list(x.shape)}")
+    if bias is not None:
+        check_companion("bias", bias, "x", x, shape[:1])
     for part in parts:
         if part is not None and part.device != x.device:
             raise ValueError(f"x must be on the device of the frozen weight, {part.device}; got {x.device}")
-    if bias is not None:
-        check_companion("bias", bias, "x", x, shape[:1])
     if rounds_tokens:
         x = round_tokens(x)
     dtype = autocast_dtype(x)

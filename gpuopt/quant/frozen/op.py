@@ -38,7 +38,7 @@ def _readable(parts: Sequence[Tensor | None]) -> Packed:
     return Packed._make(
         [
             part.clone(memory_format=torch.contiguous_format)
-            if part is not None and (part.storage_offset() % 16 or not part.is_contiguous())
+            if part is not None and ((part.data_ptr() | part.storage_offset()) % 16 or not part.is_contiguous())
             else part
             for part in parts
         ]
@@ -59,7 +59,7 @@ def _product(
         return
     values = _unpacked(device, packing, packed, x.dtype)
     values = values[:, : out.shape[-1]] if backward else values[:, : x.shape[-1]].t()
-    multiply(device, x, values, out, bias, factors=(None, packed.factor_value))
+    multiply(device, as_matrix(x), values, out, bias, factors=(None, packed.factor_value))
 
 
 def _transform(x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None, backward: bool) -> None:
