@@ -15,8 +15,8 @@ import gpuopt
 from gpuopt.ops.matmul import config, launcher, multiply
 from gpuopt.quant.bitnet.function import bit_linear, round_tokens
 from gpuopt.quant.frozen.function import frozen_linear
+from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
-from gpuopt.quant.frozen.op import weight as frozen_weight
 from gpuopt.runtime import device, launch
 
 
@@ -127,7 +127,7 @@ def frozen_linears():
         types = part_types(PACKINGS[format], out_features, 8192)
         packed = Packed(**{name: torch.empty(size, dtype=kind, device="meta") for name, (kind, size) in types.items()})
         frozen_linear(leaf(tokens, 8192, dtype=dtype), list(packed), None, format, (out_features, 8192), False)
-    frozen_weight(list(packed), format, [out_features, 8192], dtype)
+    unpack(device.describe(torch.device("meta")), PACKINGS[format], packed, leaf(out_features, 8192))
 
 
 def tiled_matmuls(capability):

@@ -68,12 +68,15 @@ def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int],
     return FrozenConfig(8, rows, 16 if share <= 32 and 512 * span <= K else warps, span, span == 32)
 
 
-def choose_rotate(device: Device, tokens: int, order: int) -> RotateConfig:
+def choose_rotate(device: Device, tokens: int, order: int, dtype: torch.dtype) -> RotateConfig:
     """Few tokens need many programs and few steps; many tokens, that each is read seldom."""
-    fit = max(next_power_of_2(order), 16)
-    if tokens * cdiv(order, 16) > 4 * device.processors:
-        return RotateConfig(min(fit, 64), min(fit, 64), 4)
-    return RotateConfig(16, 256, 8) if order > 128 else RotateConfig(16, min(fit, 64), 4)
+    fit = min(max(next_power_of_2(order), 16), 64)
+    if dtype != torch.float32:  # whose larger tiles would not fit every card's shared memory
+        if tokens * cdiv(order, 16) > 4 * device.processors:
+            return RotateConfig(fit, fit, 4)
+        if order > 128:
+            return RotateConfig(16, 256, 8)
+    return RotateConfig(16, fit, 4)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -105,7 +108,8 @@ def unpack(device: Device, packing: Packing, packed: Packed, out: Tensor) -> Non
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_rotate(device: Device, tokens: int, width: int, a: int, b: int, inverse: bool, dtypes: Dtypes) -> Launch:
-    config = choose_rotate(device, tokens, a)
+    assert dtypes[0] is not None
+    config = choose_rotate(device, tokens, a, dtypes[0])
     constants = dict(B=b, INVERSE=inverse, STRIP=config.strip, CHUNK=config.chunk, num_warps=config.warps, num_stages=1)
     return Launch(rotate_kernel, tokens * cdiv(a, config.strip), (width, a, a**-0.5), constants)
 
