@@ -71,7 +71,7 @@ def tokenize(tokenizer: Any, args: argparse.Namespace) -> list[torch.Tensor]:
 def round_plainly(weight: torch.Tensor, bits: int, group: int | None) -> int:
     """Round each row, or each group in it, to 2^bits even levels that span it and zero. Returns the bits to store.
 
-    The usual baseline. Clipping a row to lower its squared error cuts its outliers, and makes the model far worse.
+    The usual baseline. Clipping a row to lower its squared error cuts its outliers, and makes SmolLM2 worse at 4 bits.
     """
     top, parts = 2**bits - 1, weight.split(group or weight.shape[1], 1)
     for part in parts:

@@ -77,6 +77,19 @@ def test_each_sweep_lowers_the_loss_that_feedback_has_lowered(real_device, monke
     assert 0.5 * found[0] > found[1] > found[2] > found[3]
 
 
+@every_width
+def test_the_loops_never_wait_for_the_device(bits):
+    """A meta tensor has no values to read, so waiting for one would raise."""
+    weight, hessian = torch.empty(16, 24, device="meta"), torch.empty(16, 16, device="meta")
+    search, error = Search(weight.device), torch.empty_like(weight)
+    for codes in (
+        ldlq.round_to_nearest(weight, bits),
+        ldlq._first_pass(search, weight, error, hessian, bits),
+        ldlq._sweep(search, weight, error, hessian, bits)[0],
+    ):
+        assert codes.first.negative.is_meta and codes.first.negative.shape == (24, 2, 8)
+
+
 @pytest.mark.parametrize("bits, expected", [(2, 0.092), (3, 0.030), (4, 0.0097)])
 def test_the_error_on_gaussian_weights(real_device, bits, expected):
     """The expected figures have two digits, so they are known to 2%. This many weights add 0.1 to 0.3% of noise."""

@@ -10,7 +10,7 @@ from gpuopt.quant.quip.precision import full_precision
 from gpuopt.quant.quip.rotation import Rotation, draw_rotation, factor_width, rotate, unrotate
 
 # The RMS that weights are scaled to: the authors' without feedback. Feedback widens what is rounded, and with it their
-# 1.03 costs 8 to 9% more loss at 4 bits, on layers of SmolLM2.
+# 1.03 costs 8 to 11% more loss at 4 bits, on layers of SmolLM2.
 _NEAREST_RMS = {2: 1.03, 3: 0.98, 4: 1.03}
 _LDLQ_RMS = {2: 1.0, 3: 0.98, 4: 0.92}
 # Added to a Hessian's diagonal, whose mean is 1. The larger ones serve where float32 cannot factor it otherwise.
