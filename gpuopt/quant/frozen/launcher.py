@@ -57,7 +57,7 @@ def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int],
     share = N * cdiv(M, 32) / device.processors  # rows for each processor
     warps = 8 if share <= 64 else 4
     if M > 16:
-        return FrozenConfig(32, 32 if share <= 64 else 64, 4, span, True)
+        return FrozenConfig(32, 32 if share <= 64 else 64, 8 if share <= 32 else 4 if share <= 128 else 2, span, True)
     if M > 8:
         rows = 16 if share <= (16 if packing.bits == 2 else 32) else 64 if is_ternary and share > 64 else 32
         return FrozenConfig(16, rows, warps, span, rows > 16)

@@ -13,6 +13,7 @@ from gpuopt.quant.quip.codebooks import E8P, GROUP, RESIDUAL_WEIGHT, Search, com
 
 _SWEEPS = 2  # the authors make 10; on layers of SmolLM2, the other eight lower the loss by under 2%
 _PANEL = 128  # features whose feedback from all the others is one large product
+_VECTORS = 2**18  # searched at once where there is no feedback
 
 
 class Codes(NamedTuple):
@@ -103,8 +104,12 @@ def _sweep(
 
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> Codes:
-    search = Search(weight.device)
-    return _merge(_side_by_side, *(_round(search, group, bits)[0] for group in weight.split(GROUP)))
+    """No group waits for another, so many are searched at once."""
+    search, rows, found = Search(weight.device), weight.shape[1], []
+    for groups in weight.unflatten(0, (-1, GROUP)).split(max(_VECTORS // rows, 1)):
+        codes = _round(search, groups.permute(1, 2, 0).flatten(1), bits)[0]
+        found.append(_merge(lambda field: field.unflatten(0, (rows, -1)), codes))
+    return _merge(lambda *fields: torch.cat(fields, 1), *found)
 
 
 def block_ldlq(weight: torch.Tensor, hessian: torch.Tensor, factor: torch.Tensor, bits: int) -> Codes:
