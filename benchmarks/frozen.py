@@ -88,7 +88,7 @@ def generation() -> Iterator[Row]:
                 theirs.weight.copy_(ours.dequantize())
         x = random_matrix(1, base.config.hidden_size)[None]
         turns = base.model.rotary_emb(x, prompts[:1, :1])
-        checked_error(format, *(block(x, position_embeddings=turns) for block in (layer, dense)), 3e-2)
+        checked_error(format, layer(x, position_embeddings=turns), dense(x, position_embeddings=turns), 3e-2)
 
         model = _stacked(base, layer)
         size = sum(tensor.nbytes for tensor in model.state_dict().values())

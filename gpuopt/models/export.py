@@ -13,6 +13,7 @@ from torch import nn
 from gpuopt.models.export_layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_obstacle
 from gpuopt.models.export_names import stored_names
 from gpuopt.models.freeze import fused_when_served
+from gpuopt.models.known import is_pretrained, transformers_name
 from gpuopt.models.report import summarize
 from gpuopt.models.staging import check_path, staged_directory
 from gpuopt.models.state import check_has_values, frozen_layers, modules_of, separate, slots_of, some, unwrap
@@ -49,6 +50,7 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     check_has_values(slots)
     _check_layers(layers, linears)
     _check_shared_scales(layers)
+    _check_experts(pretrained, layers)
 
     parts = {name: exported_parts(layer) for name, layer in layers.items()}
     state = {
@@ -85,7 +87,7 @@ def _pretrained(model: nn.Module) -> Any:
             "model must have no PEFT adapters. Write them with save_pretrained and export what unload() returns, or "
             "merge them into the unfrozen model and freeze that"
         )
-    if not any(base.__name__ == "PreTrainedModel" for base in type(model).mro()):
+    if not is_pretrained(model):
         raise TypeError(
             f"model must be a PreTrainedModel of transformers; got {type(model).__name__}. gpuopt.save takes any module"
         )
@@ -110,6 +112,15 @@ def _check_layers(layers: Layers, linears: dict[str, Any]) -> None:
     if problems:
         heading = "model has layers that cannot be exported. Skip them when freezing, or use gpuopt.save."
         raise ValueError("\n".join([heading, *summarize(problems)]))
+
+
+def _check_experts(model: nn.Module, layers: Layers) -> None:
+    has_experts = any(transformers_name(module) == "Llama4TextExperts" for module in model.modules())
+    if has_experts and any(layer.format != "ternary" for layer in layers.values()):
+        raise ValueError(
+            "model must have no Llama 4 experts: they are not frozen, and compressed-tensors' loader would drop them. "
+            "Use gpuopt.save"
+        )
 
 
 def _siblings(layers: dict[str, Any]) -> list[list[str]]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models.around_frozen import adjust_surroundings
 from gpuopt.models.calibrate import hessians
 from gpuopt.models.changes import forget_changes
-from gpuopt.models.convert import disable_encoder_fast_paths
 from gpuopt.models.known import FUSED_WHEN_SERVED
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.models.skip import match_skipped
@@ -18,12 +18,13 @@ from gpuopt.models.survey import (
     features_of,
     find_heads,
     find_linears,
+    has_foreign_forward,
     is_conv1d,
     obstacle,
 )
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.graft import Graft, has_own_forward, set_class
+from gpuopt.nn.graft import Graft, set_class
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
 from gpuopt.quant.frozen.pack import pack
@@ -70,8 +71,11 @@ def freeze(
     for layer in linears:
         if reasons[layer] is None and layer.weight.is_meta:
             reasons[layer] = "its weight is on the meta device"
+        elif reasons[layer] is None and any("modules_to_save" in name.split(".") for name in linears[layer]):
+            reasons[layer] = "a copy that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
+    skipped |= {name: "experts in one tensor, which are not Linears" for name in _stacked_experts(model)}
     if not chosen:
         raise ValueError("\n".join(["model has nothing to freeze: every Linear is skipped.", *summarize(skipped)]))
 
@@ -86,14 +90,19 @@ def freeze(
         packed = dict(_pack_all(model, chosen, packing, calibration))
     for layer in chosen:  # nothing raises from here on
         become_frozen(layer, format, packed[layer], isinstance(layer, Ternary))
-    disable_encoder_fast_paths(model)
+    adjust_surroundings(model)
     return report
+
+
+def _stacked_experts(model: nn.Module) -> list[str]:
+    """They hold most of such a model's weights, so the report must say that they stay."""
+    return [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
 
 
 def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this Linear cannot be frozen, or None if it can."""
     if isinstance(layer, Graft) or type(layer) in (MXLinear, BitLinear):
-        reason = "its forward has been replaced" if has_own_forward(layer) else None
+        reason = "its forward has been replaced" if has_foreign_forward(layer) else None
     else:
         reason = obstacle(layer, names)
     if reason is not None:

@@ -71,3 +71,7 @@ def activation_of(module: Any) -> str | None:
     if type(module) in (nn.SiLU, nn.ReLU):
         return "silu" if type(module) is nn.SiLU else "relu"
     return _ACTIVATIONS.get(transformers_name(module) or "")
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).mro())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gpuopt.models.convert import disable_encoder_fast_paths
+from gpuopt.models.around_frozen import adjust_surroundings
 from gpuopt.models.freeze import become_frozen, freezing_obstacle
 from gpuopt.models.save_format import Contents, Layer, damaged, read
 from gpuopt.models.staging import check_path
@@ -71,7 +71,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
         layer.rounds_tokens, layer._dtype = saved.rounds_tokens, dtype
     for (module, key, _), value in replacements:
         (module._parameters if key in module._parameters else module._buffers)[key] = value  # type: ignore[assignment]
-    disable_encoder_fast_paths(model)
+    adjust_surroundings(model)
 
 
 def _mismatch(path: Path, problem: str) -> ValueError:

@@ -3,6 +3,7 @@
 A Linear here is an `nn.Linear` or transformers' `Conv1D`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from gpuopt.models.known import transformers_name
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.graft import has_own_forward, own_class
+from gpuopt.nn.graft import has_own_forward, is_bound, own_class
 from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 
@@ -91,6 +92,15 @@ def _is_ordinary(linear: Any) -> bool:
     return plain or getattr(linear, "_is_fsdp_managed_module", False)
 
 
+def has_foreign_forward(linear: nn.Module) -> bool:
+    """Whether its forward has been replaced, other than by the hook with which a `device_map` moves its input."""
+    hook = getattr(linear, "_hf_hook", None)
+    only_moves = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
+    if only_moves and isinstance(linear.forward, partial) and linear.forward.func.__module__ == "accelerate.hooks":
+        return not is_bound(linear._old_forward, type(linear).forward, linear)
+    return has_own_forward(linear)
+
+
 def obstacle(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot be converted, or None if it can."""
     if isinstance(linear, FrozenLinear):
@@ -103,7 +113,7 @@ def obstacle(linear: Any, names: list[str]) -> str | None:
         return "nn.MultiheadAttention reads its weight and never calls it"
     if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
         return f"a subclass with its own behaviour ({type(linear).__name__})"
-    if has_own_forward(linear):
+    if has_foreign_forward(linear):
         return "its forward has been replaced"
     if not _is_ordinary(linear):
         return f"its weight is a tensor subclass ({type(linear.weight).__name__})"

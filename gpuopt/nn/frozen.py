@@ -67,5 +67,13 @@ class FrozenLinear(nn.Linear):
         self._dtype = dtype
         return self
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Kernels read a part's bytes whatever its dtype, so one that a cast has spoiled must not get in."""
+        for name, part in self.named_buffers(recurse=False):
+            given = state_dict.get(prefix + name)
+            if isinstance(given, Tensor) and given.dtype != part.dtype:
+                raise TypeError(f"{prefix}{name} must be {part.dtype}, as a frozen Linear saved it; got {given.dtype}")
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}" + (", 8-bit tokens" if self.rounds_tokens else "")

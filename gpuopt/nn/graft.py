@@ -63,17 +63,17 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     old = type(module).forward
     module.__class__ = new
     for name, value in vars(module).items():  # accelerate's hooks keep the forward that they wrap, bound
-        if _is_bound(value, old, module):
+        if is_bound(value, old, module):
             vars(module)[name] = types.MethodType(new.forward, module)
 
 
-def _is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
+def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
     return isinstance(value, types.MethodType) and value.__func__ is function and value.__self__ is module
 
 
 def has_own_forward(module: nn.Module) -> bool:
     """Whether the module's forward has been replaced by something that its class does not have."""
-    return "forward" in module.__dict__ and not _is_bound(module.__dict__["forward"], type(module).forward, module)
+    return "forward" in module.__dict__ and not is_bound(module.__dict__["forward"], type(module).forward, module)
 
 
 def graft(module: nn.Module, mixin: type[Graft]) -> None:

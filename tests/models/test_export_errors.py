@@ -11,6 +11,7 @@ from tests.models.checkpoints import built, contents, decoder, frozen
 from tests.models.families import make
 
 transformers = pytest.importorskip("transformers")
+LLAMA4 = dict(intermediate_size_mlp=64, num_local_experts=2, head_dim=16)
 
 
 @pytest.fixture
@@ -68,6 +69,7 @@ def t5():
         (with_adapters, "no PEFT adapters"),
         (lambda: frozen(t5(), "mxfp8", include_head=True), "must leave lm_head unfrozen"),
         (lambda: frozen(t5(), "ternary"), "wo.* unfrozen, since the BitNet loader keeps them in float32"),
+        (lambda: frozen(built("Llama4ForCausalLM", **LLAMA4), "nvfp4"), "no Llama 4 experts"),
         (lambda: frozen(built("NomicBertForMaskedLM"), "mxfp8"), "transformers rearranges the weights of .*q_proj"),
     ],
 )

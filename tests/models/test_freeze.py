@@ -70,6 +70,44 @@ def test_lora_trains_on_a_frozen_base(real_device, adapters_first):
     assert_same(model(**batch).loss, before)
 
 
+def test_dora_on_a_conv1d_and_what_peft_trains_whole():
+    peft = pytest.importorskip("peft")
+    options = dict(target_modules=["c_attn", "attn.c_proj"], modules_to_save=["c_fc"], fan_in_fan_out=True)
+    base, batch = make("GPT2")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, use_dora=True, **options))
+    twin = copy.deepcopy(model)
+    assert "a copy that PEFT trains" in gpuopt.freeze(model, "mxfp8").skipped.values()
+    take_weights(twin, model)
+    assert_near(step(model, batch), step(twin, batch), 1e-4)
+
+
+@pytest.mark.parametrize("change", [gpuopt.freeze, gpuopt.convert])
+def test_a_model_that_a_device_map_has_placed(change):
+    accelerate = pytest.importorskip("accelerate")
+    (model, batch), (plain, _) = make("Llama"), make("Llama")
+    accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    layer = model.model.layers[0].mlp.up_proj
+    layer.forward = torch.enable_grad()(layer.forward)
+    assert change(model, "mxfp8").skipped["model.layers.0.mlp.up_proj"] == "its forward has been replaced"
+    change(plain, "mxfp8", skip="*.0.mlp.up_proj")
+    assert_near(step(model, batch)[:1], step(plain, batch)[:1], 1e-5)
+
+
+@pytest.mark.filterwarnings("error:save_pretrained")
+def test_save_pretrained_warns_that_nothing_reads_it(tmp_path):
+    model, _ = make("Llama")
+    gpuopt.freeze(model, "mxfp8")
+    model.state_dict()
+    with pytest.warns(UserWarning, match="Use gpuopt.export or gpuopt.save"):
+        copy.deepcopy(model).save_pretrained(tmp_path)
+
+
+def test_experts_that_stay_are_named():
+    model = stack(1)
+    model[1].experts = nn.ParameterDict({"up": torch.zeros(2, 8, 8)})
+    assert "not Linears" in gpuopt.freeze(model, "mxfp8").skipped["1.experts.up"]
+
+
 def test_the_weights_are_dropped_and_the_modules_kept():
     model, calls = stack(1).eval(), []
     layer, weight, bias = model[0], weakref.ref(model[0].weight), model[0].bias

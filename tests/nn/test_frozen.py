@@ -47,6 +47,13 @@ def test_copies_and_state_dicts():
     assert [*layer.state_dict()] == ["bias", "codes", "scales", "factor"] and "format=nvfp4" in repr(layer)
 
 
+def test_a_state_dict_whose_parts_were_cast_is_refused():
+    layer = frozen()
+    with pytest.raises(TypeError, match=r"codes must be torch\.uint8"):
+        layer.load_state_dict({name: value.half() for name, value in layer.state_dict().items()}, assign=True)
+    assert layer.codes.dtype == torch.uint8
+
+
 def test_the_weight_can_be_read_but_no_write_is_lost():
     layer = frozen()
     assert_same(layer.weight.T.clone(), layer.dequantize().T)

@@ -10,6 +10,8 @@ from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.quant.frozen.pack import pack
 from gpuopt.quant.quip.rotation import draw_rotation
 
+FACTOR = 0.3
+
 
 def random_parts(format, out_features, in_features, device):
     packing = PACKINGS[format]
@@ -23,7 +25,7 @@ def random_parts(format, out_features, in_features, device):
     elif packing.scale:
         parts["scales"] = parts["scales"] % 32 + 32
     if packing.has_factor:
-        parts["factor"] = torch.tensor([0.3]).view(torch.uint8)
+        parts["factor"] = torch.tensor([FACTOR]).view(torch.uint8)
     if packing.is_rotated:
         parts["table"] = pack(torch.ones(1, 1), packing).table
         parts["in_signs"], parts["in_mixer"] = draw_rotation(in_features, "cpu")

@@ -11,18 +11,19 @@ from gpuopt.quant.frozen.layout import PACKINGS, part_types
 from gpuopt.quant.frozen.pack import pack
 from gpuopt.runtime.device import Device
 from tests.ops.cases import evaluate
-from tests.oracle import DTYPES, assert_product, assert_same, problem, relative_error, require_memory
-from tests.quant.frozen import dequantized, linear, random_parts
+from tests.oracle import DTYPES, assert_product, assert_same, problem, require_memory
+from tests.quant.frozen import FACTOR, dequantized, linear, random_parts
 
 every_format = pytest.mark.parametrize("format", PACKINGS)
 SCALED = [format for format, packing in PACKINGS.items() if packing.block]
 
 
 def assert_near(format, found, a, b, bias=None):
-    """QuIP# also rounds between its three steps, twice in each rotation."""
+    """QuIP# also rounds between its steps. Its errors go by the whole rotated result, even where one output cancels."""
     if PACKINGS[format].is_rotated:
         true = F.linear(a.double(), b.double(), None if bias is None else bias.double())
-        assert relative_error(found, true) < 2 * torch.finfo(found.dtype).eps + 2e-6
+        size = max(true.norm(), a.double().norm() * FACTOR * len(b) ** 0.5)
+        assert (found - true).norm() < (2 * torch.finfo(found.dtype).eps + 2e-6) * size
     else:
         assert_product(found, a, b, bias)
 
@@ -91,6 +92,17 @@ def test_dtypes_and_gradients(device, format, dtype, tokens):
     assert_frozen(format, device, tokens, 70, 40, dtype)
 
 
+def test_one_ternary_token(device):
+    assert_frozen("ternary", device, 1, 2100, 20, backward=False)
+
+
+def test_a_long_float32_sum_does_not_drift(cuda):
+    packed, x = random_parts("mxfp8", 64, 65536, cuda), torch.rand(2, 65536, device=cuda)
+    packed.codes.bitwise_and_(127)
+    true = x.double() @ dequantized("mxfp8", packed, (64, 65536)).double().T
+    torch.testing.assert_close(linear("mxfp8", packed, (64, 65536))(x).double(), true, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("format", ["mxfp8", "ternary"])
 def test_several_steps_and_tiles(device, format):
     assert_frozen(format, device, 33, 1100, 35, backward=False)
@@ -130,7 +142,7 @@ def test_every_dtype_on_each_side_of_each_token_threshold(cuda, format, dtype):
 def test_every_tile(cuda, format):
     choose = pytest.importorskip("gpuopt.quant.frozen.launcher").choose_frozen
     card = Device(90, torch.cuda.get_device_properties(cuda).multi_processor_count)
-    sizes = [(M, share * card.processors - 3, 320) for M in (1, 16, 31) for share in (16, 32, 64, 128, 129)]
+    sizes = [(M, share * card.processors - 3, 320) for M in (1, 2, 16, 31) for share in (16, 32, 64, 128, 129)]
     tiles = {choose(card, PACKINGS[format], size, torch.bfloat16): size for size in (*sizes, (1, 64, 32768))}
     for M, N, K in tiles.values():
         assert_frozen(format, cuda, M, K, N, backward=False)

@@ -118,14 +118,14 @@ def _read(
     places = (rows.to(tl.int64) * pitch + first)[:, None]
     part = part.to(tl.pointer_type(TYPE))
     if COUNT == 4:
-        PTX: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
+        FOUR: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
         a, b, c, d = tl.inline_asm_elementwise(
-            PTX, "=r,=r,=r,=r,l", [part + places], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1
+            FOUR, "=r,=r,=r,=r,l", [part + places], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), True, 1
         )
         items = _in_turn(a, b, c, d)
     elif COUNT == 2:
-        PTX: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v2.b32 {$0, $1}, [$2];"
-        a, b = tl.inline_asm_elementwise(PTX, "=r,=r,l", [part + places], (tl.uint32, tl.uint32), True, 1)
+        TWO: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v2.b32 {$0, $1}, [$2];"
+        a, b = tl.inline_asm_elementwise(TWO, "=r,=r,l", [part + places], (tl.uint32, tl.uint32), True, 1)
         items = tl.interleave(a, b)
     else:  # the hint keeps a neighbour's item from joining this one in a wider load
         items = tl.load(part + tl.max_contiguous(places + tl.arange(0, 1), (1, 1)))

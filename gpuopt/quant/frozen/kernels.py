@@ -102,7 +102,11 @@ def frozen_matmul_kernel(
         weights = _as_operand(decode(fetched, table, PACKING), WARPS, RUN)
         for term in tl.static_range(TERMS):  # a float16 is exactly the sum of two bfloat16, and a float32 of three
             part = rest if TERMS == 1 else _leading(rest.to(tl.float32))
-            total = tl.dot(weights, tl.permute(_as_operand(part, WARPS, RUN), (0, 2, 1)), total)
+            inputs = tl.permute(_as_operand(part, WARPS, RUN), (0, 2, 1))
+            if TERMS < 3:
+                total = tl.dot(weights, inputs, total)
+            else:  # tensor cores cut their sums short, which float32 would show. Triton folds a plain sum into them
+                total = tl.fma(tl.dot(weights, inputs), 1.0, total)
             if term + 1 < TERMS:
                 rest = rest.to(tl.float32) - part.to(tl.float32)
 
@@ -110,7 +114,7 @@ def frozen_matmul_kernel(
     if factor is not None:
         result *= gain * PACKING.gain
     if bias is not None:
-        result += shift.to(tl.float32)
+        result += tl.cast(shift, tl.float32)
     tl.store(out + offsets(tokens, columns, N, 1), result, inside(tokens, columns, M, N))
 
 

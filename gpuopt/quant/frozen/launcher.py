@@ -62,9 +62,10 @@ def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int],
         rows = 16 if share <= (16 if packing.bits == 2 else 32) else 64 if is_ternary and share > 64 else 32
         return FrozenConfig(16, rows, warps, span, rows > 16)
     rows = 16 if packing.bits == 8 or share <= (32 if packing.is_rotated else 128) else 32
+    if is_ternary and M == 1:  # with more tokens, reads of x so far apart cost more than wider reads of codes save
+        span = 64
     if rows == 32 and not packing.is_rotated and dtype == torch.bfloat16:  # seven programs fit a processor
-        return FrozenConfig(8, rows, warps, 64 if is_ternary else span, False, registers=72)
-    span = 64 if is_ternary else span
+        return FrozenConfig(8, rows, warps, span, False, registers=72)
     return FrozenConfig(8, rows, 16 if share <= 32 and 512 * span <= K else warps, span, span == 32)
 
 

@@ -38,7 +38,7 @@ def _readable(parts: Sequence[Tensor | None]) -> Packed:
     return Packed._make(
         [
             part.clone(memory_format=torch.contiguous_format)
-            if part is not None and ((part.data_ptr() | part.storage_offset()) % 16 or not part.is_contiguous())
+            if part is not None and ((part.data_ptr() | int(part.storage_offset())) % 16 or not part.is_contiguous())
             else part
             for part in parts
         ]
