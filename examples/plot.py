@@ -36,7 +36,7 @@ def main() -> None:
         finals = ", ".join(f"{curve[-1]:.4f}" for curve in seeds.values())
         print(f"| {recipe} | {finals} | {', '.join(f'{g:+.2f}%' for g in gap[:, -1])} | {gap[:, -1].mean():+.2f}% |")
     losses.set(xlabel="step", ylabel="held-out loss, nats per byte")
-    gaps.set(xlabel="step", ylabel="% above bf16: mean and range of seeds")
+    gaps.set(xlabel="step", ylabel="% above bf16" + (": mean and range of seeds" if len(baseline) > 1 else ""))
     losses.legend()
     figure.savefig(args.image)
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from gpuopt.models.calibrate_batches import Batch, copy_to, find_decoder, tokens_of
-from gpuopt.models.preserve import _keep_attributes, _keep_values
+from gpuopt.models.preserve import keep_attributes, keep_values
 from gpuopt.models.survey import find_stacks
 
 Reader = Callable[[nn.Module, torch.Tensor], None]
@@ -47,12 +47,12 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     with eager, torch.random.fork_rng(cards), torch.no_grad(), contextlib.ExitStack() as undo:
         for module in model.modules():
             if not isinstance(module, nn.parallel.DistributedDataParallel):
-                _keep_attributes(undo, module)
+                keep_attributes(undo, module)
             for parameter in module.parameters(recurse=False):
                 if parameter.ndim < 2 or getattr(module, "max_norm", None) is not None:
-                    _keep_values(undo, parameter)
+                    keep_values(undo, parameter)
         for buffer in model.buffers():
-            _keep_values(undo, buffer)
+            keep_values(undo, buffer)
         model.eval()
         yield
 

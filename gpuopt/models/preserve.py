@@ -18,20 +18,20 @@ def preserved(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             # DDP's attributes mirror its reducer's state, which cannot be wound back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
-                _keep_attributes(undo, module)
+                keep_attributes(undo, module)
         for parameter in model.parameters():
             grad = parameter.grad
             if grad is not None and grad._is_view():  # of a bucket, say, which DDP's next backward writes
-                _keep_values(undo, grad)
+                keep_values(undo, grad)
             undo.callback(setattr, parameter, "grad", grad)
             undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
         for tensor in (*model.parameters(), *model.buffers()):
-            _keep_values(undo, tensor)
+            keep_values(undo, tensor)
         yield
 
 
-def _keep_attributes(undo: contextlib.ExitStack, module: nn.Module) -> None:
+def keep_attributes(undo: contextlib.ExitStack, module: nn.Module) -> None:
     """The mode, the hooks, which tensors are registered, and any counter or cache that goes with a buffer."""
     for container in (vars(module), *vars(module).values()):
         if type(container) in (dict, OrderedDict, list, set):
@@ -43,7 +43,7 @@ def _refill(container: Any, contents: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def _keep_values(undo: contextlib.ExitStack, tensor: torch.Tensor) -> None:
+def keep_values(undo: contextlib.ExitStack, tensor: torch.Tensor) -> None:
     """The copy is on the host. A version counter would miss writes through `.data`, and could undo none."""
     if tensor.layout == torch.strided and not tensor.is_meta and not is_traceable_wrapper_subclass(tensor):
         undo.callback(_write_back, tensor, tensor.data, tensor.data.to("cpu", copy=True))
