@@ -57,7 +57,13 @@ def test_compiles(capability):
             assert kernel["mma"] == ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"], kernel
             assert not kernel["shares_in_loop"], kernel
         elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel")):
-            assert kernel["mma"] and all(name.startswith(instruction) for name in kernel["mma"]), kernel
+            # Triton 3.6 gives int8 the older instruction on sm_100.
+            allowed = (
+                (instruction, "mma.sync")
+                if capability == 100 and kernel["int8"] and kernel["name"].startswith("tiled")
+                else instruction
+            )
+            assert kernel["mma"] and all(name.startswith(allowed) for name in kernel["mma"]), kernel
             assert all(("e4m3" in name or "f8" in name) == kernel["fp8"] for name in kernel["mma"]), kernel
             assert all(("tf32" in name) == bool(kernel["tf32"]) for name in kernel["mma"]), kernel
         if kernel["name"] in ("plain_fp8_kernel", "tiled_matmul_kernel"):
