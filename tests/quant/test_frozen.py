@@ -8,7 +8,8 @@ import gpuopt
 from gpuopt.quant.bitnet import ternarize
 from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.layout import PACKINGS, part_types
-from gpuopt.quant.frozen.pack import pack
+from gpuopt.quant.frozen.pack import pack, pack_quip
+from gpuopt.quant.quip.weights import quantize_weight
 from gpuopt.runtime.device import Device
 from tests.ops.cases import evaluate
 from tests.oracle import DTYPES, assert_product, assert_same, problem, require_memory
@@ -46,6 +47,13 @@ def test_packing_keeps_the_formats_own_values(real_device, format):
     packed = pack(weight, PACKINGS[format])
     true = torch.mul(*ternarize(weight)) if format == "ternary" else gpuopt.quantize(weight, format).dequantize()
     assert_same(op.weight(list(packed), format, [130, 300], torch.float32), true)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_packing_keeps_quips_own_values(real_device, bits):
+    quantized = quantize_weight(torch.randn(24, 70, device=real_device), None, bits)
+    found = op.weight(list(pack_quip(quantized)), f"quip-{bits}", [24, 70], torch.float32)
+    assert_same(found, quantized.dequantize())
 
 
 @every_format
