@@ -3,7 +3,6 @@
 import copy
 import gc
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,16 @@ from torch import nn
 
 import gpuopt
 from benchmarks.llamas import VOCABULARY, Model, make_llama
-from benchmarks.measure import ROUNDS, Row, captured, checked_error, kernel_seconds, label, random_matrix
+from benchmarks.measure import (
+    ROUNDS,
+    Row,
+    average_seconds,
+    captured,
+    checked_error,
+    kernel_seconds,
+    label,
+    random_matrix,
+)
 from benchmarks.model import HAS_TRANSFORMERS, LARGE
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.frozen.layout import PACKINGS
@@ -62,15 +70,7 @@ def _tokens_per_second(model: Model, prompt: torch.Tensor) -> int:
     cache = StaticCache(config=model.config, max_cache_len=2 * PROMPT)
     token = model(prompt, past_key_values=cache).logits[:, -1:].argmax(-1)
     step = captured(lambda: token.copy_(model(token, past_key_values=cache).logits.argmax(-1)))
-    rounds = []
-    for _ in range(ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(GENERATED):
-            step()
-        torch.cuda.synchronize()
-        rounds.append(time.perf_counter() - start)
-    return round(len(prompt) * GENERATED / statistics.median(rounds))
+    return round(len(prompt) / statistics.median(average_seconds(step, GENERATED) for _ in range(ROUNDS)))
 
 
 @torch.no_grad()

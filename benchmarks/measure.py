@@ -47,20 +47,21 @@ def kernel_seconds(works: Mapping[str, Work], milliseconds: int = 60) -> dict[st
     )
 
 
+def average_seconds(work: Work, calls: int) -> float:
+    """Wall-clock time of one of these calls, made back to back."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
 def wall_seconds(works: Mapping[str, Work], seconds: float = 0.2) -> dict[str, float]:
     """Wall-clock time of one call among many made back to back, for about `seconds` a round."""
-
-    def average(work: Work, calls: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
-
     for work in works.values():
-        average(work, 3)
-    return _interleaved(works, lambda work: average(work, max(3, int(seconds / average(work, 3)))))
+        average_seconds(work, 3)
+    return _interleaved(works, lambda work: average_seconds(work, max(3, int(seconds / average_seconds(work, 3)))))
 
 
 def peak_bytes(work: Work) -> int:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from gpuopt.models.calibrate_batches import Batch, copy_to, find_decoder, tokens_of
-from gpuopt.models.preserve import keep_attributes, keep_values
+from gpuopt.models.preserve import keep_values, modules_preserved
 from gpuopt.models.survey import find_stacks
 
 Reader = Callable[[nn.Module, torch.Tensor], None]
@@ -41,13 +41,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
     `preserved` would copy every weight, in every pass.
     """
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     # Compiled code would ignore hooks that were added after it was compiled.
     eager = torch.compiler.set_stance("force_eager")
-    with eager, torch.random.fork_rng(cards), torch.no_grad(), contextlib.ExitStack() as undo:
+    with eager, torch.no_grad(), modules_preserved(model) as undo:
         for module in model.modules():
-            if not isinstance(module, nn.parallel.DistributedDataParallel):
-                keep_attributes(undo, module)
             for parameter in module.parameters(recurse=False):
                 if parameter.ndim < 2 or getattr(module, "max_norm", None) is not None:
                     keep_values(undo, parameter)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from gpuopt.models.changes import become, on_revert
-from gpuopt.models.known import transformers_name
+from gpuopt.models.known import is_pretrained, transformers_name
 from gpuopt.models.parents import CheckpointGraft
 from gpuopt.nn.graft import Graft, has_own_forward, ungraft
 
@@ -34,8 +34,7 @@ def _has_input_hook(model: Any) -> bool:
 
 
 def _own_checkpointers(module: nn.Module) -> list[Any]:
-    is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).mro())
-    if is_pretrained and module.supports_gradient_checkpointing:
+    if is_pretrained(module) and module.supports_gradient_checkpointing:
         return [module]
     return [found for child in module.children() for found in _own_checkpointers(child)]
 

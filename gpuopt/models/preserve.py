@@ -11,14 +11,21 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 @contextlib.contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Inside, the model starts with no gradients. Whatever happens to it there is undone on the way out."""
+def modules_preserved(model: nn.Module) -> Iterator[contextlib.ExitStack]:
+    """Puts back the generators and the modules' attributes, but no tensor's values. The stack takes more to undo."""
     cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(cards), contextlib.ExitStack() as undo:
         for module in model.modules():
             # DDP's attributes mirror its reducer's state, which cannot be wound back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):
-                keep_attributes(undo, module)
+                _keep_attributes(undo, module)
+        yield undo
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Inside, the model starts with no gradients. Whatever happens to it there is undone on the way out."""
+    with modules_preserved(model) as undo:
         for parameter in model.parameters():
             grad = parameter.grad
             if grad is not None and grad._is_view():  # of a bucket, say, which DDP's next backward writes
@@ -31,7 +38,7 @@ def preserved(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def keep_attributes(undo: contextlib.ExitStack, module: nn.Module) -> None:
+def _keep_attributes(undo: contextlib.ExitStack, module: nn.Module) -> None:
     """The mode, the hooks, which tensors are registered, and any counter or cache that goes with a buffer."""
     for container in (vars(module), *vars(module).values()):
         if type(container) in (dict, OrderedDict, list, set):
