@@ -14,6 +14,7 @@ from gpuopt.runtime.device import Device
 from tests.ops.cases import evaluate
 from tests.oracle import DTYPES, assert_product, assert_same, problem, require_memory
 from tests.quant.frozen import FACTOR, dequantized, linear, random_parts
+from tests.quant.quip import weight_of
 
 every_format = pytest.mark.parametrize("format", PACKINGS)
 SCALED = [format for format, packing in PACKINGS.items() if packing.block]
@@ -53,7 +54,7 @@ def test_packing_keeps_the_formats_own_values(real_device, format):
 def test_packing_keeps_quips_own_values(real_device, bits):
     quantized = quantize_weight(torch.randn(24, 70, device=real_device), None, bits)
     found = op.weight(list(pack_quip(quantized)), f"quip-{bits}", [24, 70], torch.float32)
-    assert_same(found, quantized.dequantize())
+    assert_same(found, weight_of(quantized))
 
 
 @every_format

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from gpuopt.quant.quip import codebooks
-from gpuopt.quant.quip.codebooks import E8P, Search, combine, e8p_values, magnitudes, small_points
+from gpuopt.quant.quip.codebooks import E8P, Search, combine, magnitudes, small_points
+from tests.quant.quip import e8p_values
 
 
 def digest(*tensors):

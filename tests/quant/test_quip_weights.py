@@ -8,7 +8,8 @@ import torch
 from gpuopt.quant.quip import ldlq, weights
 from gpuopt.quant.quip.codebooks import RESIDUAL_WEIGHT, Search
 from gpuopt.quant.quip.rotation import draw_rotation
-from gpuopt.quant.quip.weights import QuipWeight, quantize_weight
+from gpuopt.quant.quip.weights import quantize_weight
+from tests.quant.quip import values_of, weight_of
 
 every_width = pytest.mark.parametrize("bits", [2, 3, 4])
 
@@ -25,7 +26,7 @@ def losses(error, hessian):
 
 
 def loss_of(weight, given, bits, hessian):
-    return losses(quantize_weight(weight, given, bits).dequantize() - weight, hessian).sum()
+    return losses(weight_of(quantize_weight(weight, given, bits)) - weight, hessian).sum()
 
 
 def nearest(v, bits):
@@ -57,11 +58,10 @@ def naive_ldlq(weight, hessian, bits, sweeps):
 @pytest.mark.parametrize("sweeps", [0, 2])
 def test_block_ldlq_is_the_naive_one(real_device, monkeypatch, bits, sweeps):
     monkeypatch.setattr(ldlq, "_SWEEPS", sweeps)
-    monkeypatch.setattr(weights, "unrotate", lambda values, rotation: values)
     weight = torch.randn(40, 2 * ldlq._PANEL + 24).to(real_device)
     hessian = correlated(weight.shape[1], real_device) + 0.01 * torch.eye(weight.shape[1], device=real_device)
     codes = ldlq.block_ldlq(weight.T.contiguous(), hessian, torch.linalg.cholesky(hessian), bits)
-    found = QuipWeight(*codes, 1.0, None, None).dequantize()
+    found = values_of(codes)
     # Float32 may break a near tie the other way, which changes the rest of that row.
     assert (found == naive_ldlq(weight, hessian, bits, sweeps)).all(1).sum() >= len(weight) - 2
 
@@ -94,7 +94,7 @@ def test_the_loops_never_wait_for_the_device(bits):
 def test_the_error_on_gaussian_weights(real_device, bits, expected):
     """The expected figures have two digits, so they are known to 2%. This many weights add 0.1 to 0.3% of noise."""
     weight = torch.randn(2048, 2048).to(real_device)
-    error = (quantize_weight(weight, None, bits).dequantize() - weight).square().mean()
+    error = (weight_of(quantize_weight(weight, None, bits)) - weight).square().mean()
     assert error.item() == pytest.approx(expected, rel=0.02)
 
 
@@ -112,7 +112,7 @@ def test_it_beats_plain_rounding_at_the_same_bits(real_device, bits):
 def test_outliers_cost_no_more_than_their_energy(real_device):
     weight = torch.randn(128, 192).to(real_device)
     weight[::31, ::47] *= 20
-    error = quantize_weight(weight, None, 3).dequantize() - weight
+    error = weight_of(quantize_weight(weight, None, 3)) - weight
     assert error.square().sum() < 0.033 * weight.square().sum()
 
 
@@ -122,7 +122,7 @@ def test_any_shape_and_layout_is_read_and_not_written(real_device, monkeypatch, 
     monkeypatch.setattr(weights, "_CHUNK", 1000)
     weight, hessian = torch.randn(shape[::-1]).to(real_device, dtype).T, torch.eye(shape[1], device=real_device)
     before = weight.clone(), hessian.clone()
-    found = quantize_weight(weight.requires_grad_(), hessian, 4).dequantize()
+    found = weight_of(quantize_weight(weight.requires_grad_(), hessian, 4))
     assert found.shape == shape and found.dtype == torch.float32 and not found.requires_grad
     assert (found - weight).norm() <= 0.12 * weight.float().norm()
     assert torch.equal(weight, before[0]) and torch.equal(hessian, before[1])
@@ -131,12 +131,12 @@ def test_any_shape_and_layout_is_read_and_not_written(real_device, monkeypatch, 
 @every_width
 def test_zeros_stay_zeros(real_device, bits):
     for hessian in (None, correlated(20, real_device)):
-        assert (quantize_weight(torch.zeros(5, 20, device=real_device), hessian, bits).dequantize() == 0).all()
+        assert (weight_of(quantize_weight(torch.zeros(5, 20, device=real_device), hessian, bits)) == 0).all()
 
 
 def seeded(weight, hessian, seed=1):
     torch.manual_seed(seed)
-    return quantize_weight(weight, hessian, 3).dequantize()
+    return weight_of(quantize_weight(weight, hessian, 3))
 
 
 def test_a_zero_hessian_rounds_to_nearest(real_device):

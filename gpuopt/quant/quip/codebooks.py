@@ -52,12 +52,6 @@ def small_points() -> torch.Tensor:
     return _SMALL_POINTS.clone()
 
 
-def e8p_values(code: E8P) -> torch.Tensor:
-    """The points, float32 [..., G, 8]."""
-    rows = _MAGNITUDES.to(code.index.device)[code.index.long()]
-    return torch.where(code.negative, -rows, rows) + (0.25 - 0.5 * code.lowered.float())[..., None]
-
-
 def combine(first: torch.Tensor, second: torch.Tensor, bits: int) -> torch.Tensor:
     """The value of two stages as the kernels decode it. The sum is exact in float32, so it is rounded only once."""
     return torch.add(first.float(), second.float(), alpha=RESIDUAL_WEIGHT[bits]).bfloat16().float()

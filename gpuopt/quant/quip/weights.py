@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from gpuopt.quant.quip.codebooks import E8P, GROUP, combine, e8p_values, small_points
+from gpuopt.quant.quip.codebooks import E8P, GROUP
 from gpuopt.quant.quip.ldlq import block_ldlq, round_to_nearest
 from gpuopt.quant.quip.precision import full_precision
-from gpuopt.quant.quip.rotation import Rotation, draw_rotation, factor_width, rotate, unrotate
+from gpuopt.quant.quip.rotation import Rotation, draw_rotation, factor_width, rotate
 
 # The RMS that weights are scaled to: the authors' without feedback. Feedback widens what is rounded, and with it their
 # 1.03 costs 8 to 11% more loss at 4 bits, on layers of SmolLM2.
@@ -26,16 +26,6 @@ class QuipWeight(NamedTuple):
     factor: torch.Tensor  # float32 [1]
     inputs: Rotation
     outputs: Rotation
-
-    def dequantize(self) -> torch.Tensor:
-        """The weight, float32 [N, K]."""
-        values = e8p_values(self.first)
-        if isinstance(self.second, E8P):
-            values = combine(values, e8p_values(self.second), 4)
-        elif self.second is not None:
-            values = combine(values, small_points().to(values.device)[self.second.long()], 3)
-        with full_precision(values):
-            return unrotate(unrotate(values.flatten(1).T, self.outputs).T, self.inputs) * self.factor
 
 
 def _rotate_transposed(matrix: torch.Tensor, rotation: Rotation, unit: torch.Tensor | float = 1.0) -> torch.Tensor:
