@@ -53,20 +53,47 @@ def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int],
 
     A program with more rows reads x less often, which counts for more with more tokens or fewer bits.
     """
-    (M, N, K), span, is_ternary = sizes, _span(packing), packing.element == "ternary"
+    M, N, K = sizes
     share = N * cdiv(M, 32) / device.processors  # rows for each processor
-    warps = 8 if share <= 64 else 4
     if M > 16:
-        return FrozenConfig(32, 32 if share <= 64 else 64, 8 if share <= 32 else 4 if share <= 128 else 2, span, True)
+        return _for_32_tokens(packing, share)
     if M > 8:
-        rows = 16 if share <= (16 if packing.bits == 2 else 32) else 64 if is_ternary and share > 64 else 32
-        return FrozenConfig(16, rows, warps, span, rows > 16)
-    rows = 16 if packing.bits == 8 or share <= (32 if packing.is_rotated else 128) else 32
-    if is_ternary and M == 1:  # with more tokens, reads of x so far apart cost more than wider reads of codes save
-        span = 64
-    if rows == 32 and not packing.is_rotated and dtype == torch.bfloat16:  # seven programs fit a processor
-        return FrozenConfig(8, rows, warps, span, False, registers=72)
-    return FrozenConfig(8, rows, 16 if share <= 32 and 512 * span <= K else warps, span, span == 32)
+        return _for_16_tokens(packing, share)
+    return _for_8_tokens(packing, share, M, K, dtype)
+
+
+def _for_32_tokens(packing: Packing, share: float) -> FrozenConfig:
+    config = functools.partial(FrozenConfig, tokens=32, span=_span(packing), ahead=True)
+    if share <= 32:
+        return config(rows=32, warps=8)
+    if share <= 64:
+        return config(rows=32, warps=4)
+    return config(rows=64, warps=4 if share <= 128 else 2)
+
+
+def _for_16_tokens(packing: Packing, share: float) -> FrozenConfig:
+    config = functools.partial(FrozenConfig, tokens=16, span=_span(packing), ahead=True)
+    if share <= (16 if packing.bits == 2 else 32):
+        return config(rows=16, warps=8, ahead=False)
+    if share <= 64:
+        return config(rows=32, warps=8)
+    return config(rows=64 if packing.element == "ternary" else 32, warps=4)
+
+
+def _for_8_tokens(packing: Packing, share: float, M: int, K: int, dtype: torch.dtype) -> FrozenConfig:
+    # With more than one token, reads of x so far apart cost more than wider reads of codes save.
+    span = 64 if packing.element == "ternary" and M == 1 else _span(packing)
+    config = functools.partial(FrozenConfig, tokens=8, span=span, ahead=span == 32)
+    if share <= 32:
+        return config(rows=16, warps=16 if K >= 512 * span else 8)
+    warps = 8 if share <= 64 else 4
+    if packing.is_rotated:
+        return config(rows=32, warps=warps)
+    if share <= 128 or packing.bits == 8:
+        return config(rows=16, warps=warps)
+    if dtype == torch.bfloat16:  # seven programs fit a processor
+        return config(rows=32, warps=warps, ahead=False, registers=72)
+    return config(rows=32, warps=warps)
 
 
 def choose_rotate(device: Device, tokens: int, order: int, dtype: torch.dtype) -> RotateConfig:
