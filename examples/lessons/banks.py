@@ -44,6 +44,7 @@ def transpose_kernel(
     rows = top + gl.arange(0, TILE, gl.SliceLayout(1, ACROSS))
     columns = left + gl.arange(0, TILE, gl.SliceLayout(0, ACROSS))
     tile = gl.allocate_shared_memory(gl.float32, [TILE, TILE], SHARED)
+    # Neither layout conflicts here. From Hopper on, the plain one even stores with fewer instructions.
     tile.store(gl.load(x + rows[:, None] * SIZE + columns[None, :]))
 
     rows = top + gl.arange(0, TILE, gl.SliceLayout(1, DOWN))
