@@ -10,7 +10,7 @@ from gpuopt.nn.read_only import REFUSAL, ReadOnly
 from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.layout import Packed
-from gpuopt.runtime.checks import FLOAT_DTYPES
+from gpuopt.runtime.checks import check_dequantized_dtype
 
 Tensor = torch.Tensor
 
@@ -40,8 +40,7 @@ class FrozenLinear(nn.Linear):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight as a new tensor, [out_features, in_features]."""
-        if dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
+        check_dequantized_dtype(dtype)
         return op.weight(self._parts(), self.format, [self.out_features, self.in_features], dtype)
 
     @property

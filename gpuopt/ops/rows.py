@@ -1,21 +1,11 @@
 """Tiles for kernels that reduce along rows."""
 
-from dataclasses import dataclass
-
 from triton import next_power_of_2
 
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Tile
 
 PART_OF_A_ROW = Tile(1, 16384, warps=32)
-
-
-@dataclass(frozen=True)
-class LoopTile(Tile):
-    """A tile of a kernel whose programs each take several."""
-
-    stages: int = 1  # tiles in flight for each program; all but one wait in shared memory
-    residents: int = 1  # programs to launch for each processor, where the grid is persistent
 
 
 def whole_rows(width: int, elements: int, per_thread: int) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.quant.formats import FLOAT, Format
-from gpuopt.runtime.memory import empty
+from gpuopt.runtime.memory import empty, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Encoding:
 
     def line_bytes(self, length: int) -> int:
         """How many bytes of codes, or decoded values, are stored for a line of `length` elements."""
-        return _round_up(length, self.padding) // self.format.element.per_byte
+        return round_up(length, self.padding) // self.format.element.per_byte
 
 
 class Operand(NamedTuple):
@@ -64,20 +64,19 @@ class Operand(NamedTuple):
     encoding: Encoding
 
 
+Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums
+
+
 def parts_of(copies: Iterable[Operand | None]) -> list[torch.Tensor | None]:
     """The codes and the scales of each copy in turn."""
     return [part for copy in copies for part in ((None, None) if copy is None else copy[:2])]
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
-
-
 def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
     """How many block scales are stored across the lines, and along each."""
     block, step = encoding.format.block, encoding.scale_step
-    stored = _round_up(length, encoding.padding) if encoding.for_matmul else length
-    return _round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
+    stored = round_up(length, encoding.padding) if encoding.for_matmul else length
+    return round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
 
 
 def extent(copy: Operand) -> tuple[int, int]:
@@ -114,6 +113,3 @@ def allocate_expanded(copy: Operand, wanted: Encoding) -> Operand:
         scale = copy.scale if copy.encoding.folded else empty(data, data.shape[:1], torch.float32)
         return Operand(data, scale, wanted)
     return Operand(data, tensor_scale(copy.scale) if wanted.header else None, wanted)
-
-
-Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums

@@ -10,7 +10,7 @@ import torch
 from gpuopt.quant.cast import cast, draw_seed, reference, rules
 from gpuopt.quant.formats import FORMATS, get_format
 from gpuopt.quant.operand import Encoding, Operand, allocate, scale_grid, tensor_scale
-from gpuopt.runtime.checks import FLOAT_DTYPES, check_choice, check_flag, check_float_tensor
+from gpuopt.runtime.checks import check_choice, check_dequantized_dtype, check_flag, check_float_tensor
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager
 from gpuopt.runtime.memory import as_matrix
@@ -39,9 +39,8 @@ class QuantizedTensor:
     @property
     def scale(self) -> torch.Tensor:
         """The scales: contiguous, in the format's scale dtype and the source's shape with `dim` counting blocks."""
-        return _block_scales(self._scale_bytes, self._shape, self.format, self.dim).view(
-            FORMATS[self.format].scale.dtype
-        )
+        scales = _block_scales(self._scale_bytes, self._shape, self.format, self.dim)
+        return scales.view(FORMATS[self.format].scale.dtype)
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
@@ -55,8 +54,7 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Each element times its block's scale, and then any tensor scale."""
-        if dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
+        check_dequantized_dtype(dtype)
         return dequantize_op(self._codes, self._scale_bytes, self.format, self.dim, self._spare).to(dtype)
 
     def __repr__(self) -> str:

@@ -2,6 +2,8 @@
 
 import torch
 
+from gpuopt.runtime.checks import check_dtype
+
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 
@@ -11,6 +13,19 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
         return None
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def in_one_dtype(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, names: tuple[str, str]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """A product's tensors in autocast's dtype. Outside autocast they must agree. `names` are those of a and b."""
+    dtype = autocast_dtype(a)
+    if dtype is not None:
+        return a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
+    check_dtype(names[1], b, names[0], a, ", outside autocast")
+    if bias is not None:
+        check_dtype("bias", bias, names[0], a, ", outside autocast")
+    return a, b, bias
 
 
 def autocast_devices(op: str) -> tuple[str, ...]:

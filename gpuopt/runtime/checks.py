@@ -18,6 +18,11 @@ def check_flag(argument: str, value: object) -> None:
         raise TypeError(f"{argument} must be True or False; got {value!r}")
 
 
+def check_dequantized_dtype(dtype: object) -> None:
+    if dtype not in (*FLOAT_DTYPES, torch.float64):
+        raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
+
+
 def is_dtensor(value: object) -> bool:
     """By name, since importing DTensor is slow and some builds lack it."""
     return type(value).__name__ == "DTensor"

@@ -28,6 +28,10 @@ def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> tor
     return like.new_empty(shape, dtype=dtype)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
     """Leading dimensions merged into one, without a copy where the strides allow."""
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

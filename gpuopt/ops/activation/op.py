@@ -36,6 +36,13 @@ def pull_back(device: Device, *arguments: Any) -> None:
     (launcher.backward if device.has_kernels else reference.backward)(device, *arguments)
 
 
+def sum_columns(device: Device, dy: Tensor, dbias: Tensor) -> None:
+    """Write the gradient of a bias that no activation follows."""
+    (launcher.backward if device.has_kernels else reference.backward)(
+        device, kind=None, dy=dy, x=None, up=None, bias=None, dx=None, dup=None, dbias=dbias
+    )
+
+
 def _allocate_backward(
     dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool
 ) -> Outputs:

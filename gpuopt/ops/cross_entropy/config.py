@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from gpuopt.runtime.memory import round_up
+
 _LOGITS_BYTES = 512 * 2**20
 # Each chunk reads and writes the weight's whole float32 gradient. With fewer tokens, that outlasts its matmul.
 _FEWEST_TO_ACCUMULATE = 2048
@@ -29,4 +31,4 @@ def choose_sweep(
         limit = max(limit - limit % _TILE_HEIGHT, _TILE_HEIGHT)
     chunks = max(-(-tokens // limit), 1)
     even = max(-(-tokens // chunks), 1)
-    return SweepConfig(min(even + -even % _TILE_HEIGHT, limit), has_cublas and dtype == torch.float32, has_cublas)
+    return SweepConfig(min(round_up(even, _TILE_HEIGHT), limit), has_cublas and dtype == torch.float32, has_cublas)

@@ -6,8 +6,8 @@ import numbers
 import torch
 
 from gpuopt.ops.cross_entropy.op import head_loss
-from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.checks import check_choice, check_companion, check_dtype, check_float_tensor
+from gpuopt.runtime.autocast import in_one_dtype
+from gpuopt.runtime.checks import check_choice, check_companion, check_float_tensor
 from gpuopt.runtime.library import is_training, refuse_transforms
 from gpuopt.runtime.memory import as_matrix
 
@@ -48,12 +48,7 @@ def linear_cross_entropy(
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if num_items_in_batch is not None:
         _check_count(num_items_in_batch, reduction)
-    dtype = autocast_dtype(x)
-    if dtype is not None:
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    for name, value in (("weight", weight), ("bias", bias)):
-        if value is not None:
-            check_dtype(name, value, "x", x, ", outside autocast")
+    x, weight, bias = in_one_dtype(x, weight, bias, ("x", "weight"))
 
     summed, labels = reduction != "none", target.reshape(-1).long()
     early = [summed and is_training() and value is not None and value.requires_grad for value in (x, weight, bias)]

@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.cross_entropy.reference import Loss
-from gpuopt.ops.cross_entropy.sweep import Gradients, padded, row_functions, sweep
+from gpuopt.ops.cross_entropy.sweep import Gradients, backend, padded, sweep
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.memory import empty
@@ -79,7 +79,7 @@ def _run_rescaled(
     grads, device = _allocate_rescaled(dy, dx, dweight, dbias, classes, dtype), describe(dy.device)
     for source, out in zip((dx, dweight, dbias), grads, strict=True):
         if source is not None:
-            row_functions(device).rescale(device, _gain(dtype), source[: len(out)], dy, out)
+            backend(device).rescale(device, _gain(dtype), source[: len(out)], dy, out)
     return grads
 
 

@@ -1,6 +1,7 @@
 """One pass over the tokens. Each chunk's logits are made, turned into their gradient in place, and multiplied back."""
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +10,7 @@ from gpuopt.ops.cross_entropy.config import choose_sweep
 from gpuopt.ops.cross_entropy.reference import Loss
 from gpuopt.ops.matmul import multiply
 from gpuopt.runtime.device import HAS_TRITON, Device, describe
-from gpuopt.runtime.memory import empty
+from gpuopt.runtime.memory import empty, round_up
 
 if HAS_TRITON:
     from gpuopt.ops.cross_entropy import launcher
@@ -28,10 +29,10 @@ class Gradients(NamedTuple):
 
 def padded(classes: int) -> int:
     """The width of the logits. Wide accesses, and every fast matmul, need aligned rows."""
-    return (classes + 15) // 16 * 16
+    return round_up(classes, 16)
 
 
-def row_functions(device: Device) -> Any:
+def backend(device: Device) -> ModuleType:
     return launcher if device.has_kernels else reference
 
 
@@ -90,7 +91,7 @@ def sweep(
     has_cublas, pitch = x.is_cuda and device.has_kernels, padded(classes)
     config = choose_sweep((tokens, features, pitch), x.dtype, grads.weight is not None, chunk_size, has_cublas)
     weight, bias = _with_rows(weight, pitch), None if bias is None else _with_rows(bias, pitch)
-    target, score = target.contiguous(), row_functions(device).score
+    target, score = target.contiguous(), backend(device).score
     buffer = empty(x, (min(config.tokens, tokens), pitch), x.dtype)
     if grads.bias is not None:
         grads.bias.zero_()

@@ -6,8 +6,8 @@ import torch
 
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.ops.matmul.op import product
-from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.checks import check_choice, check_companion, check_dtype, check_float_tensor
+from gpuopt.runtime.autocast import in_one_dtype
+from gpuopt.runtime.checks import check_choice, check_companion, check_float_tensor
 from gpuopt.runtime.library import is_training, refuse_transforms
 
 
@@ -41,12 +41,7 @@ def checked_matmul(
         if b.dim() == 1:
             raise ValueError(f"bias must be None where {names[1]} is a vector; got shape {list(bias.shape)}")
         check_companion("bias", bias, names[0], a, b.shape[-1:])
-    dtype = autocast_dtype(a)
-    if dtype is not None:
-        a, b, bias = a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
-    for name, value in ((names[1], b), ("bias", bias)):
-        if value is not None:
-            check_dtype(name, value, names[0], a, ", outside autocast")
+    a, b, bias = in_one_dtype(a, b, bias, names)
 
     left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     if right.dim() > 2:

@@ -11,7 +11,7 @@ from gpuopt.ops.matmul import kernels
 from gpuopt.ops.matmul.config import FLOAT32, INT8, SIXTEEN_BIT, TF32, MatmulConfig, Schedule, choose_matmul
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, dtypes_of
-from gpuopt.runtime.memory import as_matrix, empty
+from gpuopt.runtime.memory import as_matrix, empty, round_up
 from gpuopt.runtime.tma import LARGEST_SIZE, Describer, describer
 
 Tensor = torch.Tensor
@@ -153,7 +153,7 @@ def _for_tma(x: Tensor, matrices: _Matrices) -> tuple[Tensor, _Matrices]:
     source = x[:1] if x.dim() == 3 and matrices.batch_stride == 0 else x
     source = source.mT if matrices.transposed else source
     *leading, length = source.shape
-    copy = empty(x, (*leading, length + -length % 64), x.dtype)[..., :length].copy_(source)
+    copy = empty(x, (*leading, round_up(length, 64)), x.dtype)[..., :length].copy_(source)
     return _matrices((copy.mT if matrices.transposed else copy).expand(x.shape))
 
 

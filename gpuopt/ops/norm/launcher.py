@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from triton import cdiv
 
 from gpuopt.ops.norm import kernels
-from gpuopt.ops.rows import PART_OF_A_ROW, LoopTile, whole_rows, widest_row
+from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows, widest_row
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
@@ -16,6 +17,14 @@ from gpuopt.runtime.memory import all_strided, empty, strided
 
 Tensor = torch.Tensor
 _WIDEST_STAGED = 8192
+
+
+@dataclass(frozen=True)
+class LoopTile(Tile):
+    """A tile of a kernel whose programs each take several."""
+
+    stages: int = 1  # tiles in flight for each program; all but one wait in shared memory
+    residents: int = 1  # programs to launch for each processor, where the grid is persistent
 
 
 def choose_forward(device: Device, width: int) -> Tile:
@@ -107,7 +116,7 @@ def backward(
     inverse_rms: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
-    more: Sequence[Tensor] = (),
+    more: Sequence[Tensor],
 ) -> None:
     """`more` is up to two contiguous tensors like dy, which are added to it."""
     if shape[1] > _WIDEST_STAGED:

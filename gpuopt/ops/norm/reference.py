@@ -46,7 +46,7 @@ def backward(
     inverse_rms: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
-    more: Sequence[Tensor] = (),
+    more: Sequence[Tensor],
 ) -> None:
     dy, inverse_rms = sum(more, dy).reshape(shape).float(), inverse_rms[:, None]
     normed, dnormed = x.reshape(shape) * inverse_rms, _weighted(dy, weight, offset)

@@ -13,7 +13,7 @@ if HAS_TRITON:
     from gpuopt.quant.bitnet import launcher
 
 
-def casts(device: Device) -> ModuleType:
+def backend(device: Device) -> ModuleType:
     """The launcher or the reference, which have the same functions."""
     return launcher if device.has_kernels else reference
 
@@ -26,6 +26,6 @@ def ternarize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The int8 codes and the gamma that a forward on the weight's device multiplies by. No autograd here."""
     device = describe(weight.device)
     codes, gamma = empty(weight, weight.shape, torch.int8), empty(weight, (1,), torch.float32)
-    casts(device).find_gamma(device, weight, gamma)
-    casts(device).cast_weight(device, weight, gamma, codes)
+    backend(device).find_gamma(device, weight, gamma)
+    backend(device).cast_weight(device, weight, gamma, codes)
     return codes, gamma

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.ops.activation.op import pull_back
+from gpuopt.ops.activation.op import sum_columns
 from gpuopt.ops.matmul import multiply
-from gpuopt.quant.bitnet import casts
+from gpuopt.quant.bitnet import backend
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.memory import as_matrix, empty
+from gpuopt.runtime.memory import as_matrix, empty, round_up
 
 Tensor = torch.Tensor
 _PADDING = 32  # rows of codes are a multiple of this long, so that any width is read with aligned loads
@@ -25,7 +25,7 @@ _LONGEST_SUM = 2**24  # of products of codes, which int32 is sure to hold
 
 
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Outputs:
-    tokens, pitch = math.prod(x.shape[:-1]), (x.shape[-1] + _PADDING - 1) // _PADDING * _PADDING
+    tokens, pitch = math.prod(x.shape[:-1]), round_up(x.shape[-1], _PADDING)
     y, codes = empty(x, (*x.shape[:-1], weight.shape[0]), dtype), empty(x, (tokens, pitch), torch.int8)
     return y, codes, empty(x, (tokens, 1), torch.float32), empty(x, (1,), torch.float32)
 
@@ -34,7 +34,7 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
     """Y in `dtype`; then X's codes and scales, and gamma."""
     y, codes, scales, gamma = outputs = _allocate(x, weight, bias, dtype)
     device = describe(x.device)
-    cast, ternary = casts(device), empty(x, (weight.shape[0], codes.shape[1]), torch.int8)
+    cast, ternary = backend(device), empty(x, (weight.shape[0], codes.shape[1]), torch.int8)
     cast.cast_tokens(device, as_matrix(x), codes, scales)  # first: the host launches the short ones behind it
     cast.find_gamma(device, weight, gamma)
     cast.cast_weight(device, weight, gamma, ternary)
@@ -66,16 +66,16 @@ def _run_backward(
     device, dy = describe(dy.device), as_matrix(dy)
     if dx is not None and weight is not None:
         ternary = empty(dy, weight.shape, dy.dtype)
-        casts(device).cast_weight(device, weight, gamma, ternary)
+        backend(device).cast_weight(device, weight, gamma, ternary)
         multiply(device, dy, ternary, dx, factors=(None, gamma))
         del ternary  # lowers the peak
     if dw is not None and codes is not None and scales is not None:
         rounded = empty(dy, (dy.shape[0], in_features), dy.dtype)
         # A saved-tensor hook may hand these back with other strides.
-        casts(device).decode_tokens(device, codes.contiguous(), scales.contiguous(), rounded)
+        backend(device).decode_tokens(device, codes.contiguous(), scales.contiguous(), rounded)
         multiply(device, dy.t(), rounded, dw)
     if dbias is not None:
-        pull_back(device, None, dy, None, None, None, None, None, dbias)
+        sum_columns(device, dy, dbias)
     return grads
 
 
@@ -111,7 +111,7 @@ def _allocate_rounded(x: Tensor) -> Outputs:
 
 def _run_rounding(x: Tensor) -> Outputs:
     outputs, device = _allocate_rounded(x), describe(x.device)
-    casts(device).cast_tokens(device, as_matrix(x), *outputs, None)
+    backend(device).cast_tokens(device, as_matrix(x), *outputs, None)
     return outputs
 
 

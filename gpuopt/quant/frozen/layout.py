@@ -12,6 +12,7 @@ import torch
 from gpuopt.quant.formats import FORMATS, Format
 from gpuopt.quant.quip.codebooks import RESIDUAL_WEIGHT
 from gpuopt.quant.quip.rotation import Rotation, factor_width
+from gpuopt.runtime.memory import round_up
 
 ROW_MULTIPLE = 64
 
@@ -114,7 +115,7 @@ NIBBLES = (0, 2, 4, 6, 1, 3, 5, 7)
 def part_types(packing: Packing, out_features: int, in_features: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The dtype and shape of each part that this format has, by name."""
     rows, columns = packing.stored_shape(out_features, in_features)
-    padded = -(-columns // ROW_MULTIPLE) * ROW_MULTIPLE
+    padded = round_up(columns, ROW_MULTIPLE)
     types: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {"codes": (torch.uint8, (rows, padded * packing.bits // 8))}
     if packing.block:
         types["scales"] = torch.uint8, (-(-rows // packing.lines), -(-padded // packing.block))

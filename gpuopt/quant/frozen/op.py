@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.ops.activation.op import pull_back
+from gpuopt.ops.activation.op import sum_columns
 from gpuopt.ops.matmul import multiply
 from gpuopt.quant.frozen import reference
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
@@ -115,7 +115,7 @@ def _run_backward(
     if dx is not None:
         _transform(as_matrix(dy), PACKINGS[format], _readable(parts), dx, None, backward=True)
     if dbias is not None:
-        pull_back(describe(dy.device), None, as_matrix(dy), None, None, None, None, None, dbias)
+        sum_columns(describe(dy.device), as_matrix(dy), dbias)
     return grads
 
 
