@@ -71,14 +71,14 @@ def choose_cast(encoding: Encoding, row_major: bool, packed: bool) -> CastConfig
 
 
 def choose_expand(source: Encoding) -> Tile:
-    return Tile(8, 256, warps=4) if not source.format.is_fp4 else Tile(16, 512, warps=4)
+    return Tile(16, 512, warps=4) if source.format.is_fp4 else Tile(8, 256, warps=4)
 
 
 class _CastPlan(NamedTuple):
     scanning: tuple[Launch, Launch] | None  # clear the scales of whole lines or tensors, then raise them
     write: Launch
     finish_sums: Launch | None  # None if `write` makes the totals itself
-    partial_sums: int
+    bands: int  # rows of partial sums
     takes_seed: bool = False
 
 
@@ -138,10 +138,9 @@ def _plan_cast(
         kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, encoding.line_bytes(shape[1])]
         row_share, column_share = tile.shares(shape, strides)
         constants.update(BLOCK=encoding.format.block, ROW_SHARE=row_share, COLUMN_SHARE=column_share)
-    write, down = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
-    return _CastPlan(
-        scanning, write, plan_sums(down, shape[1]) if has_sums else None, down, isinstance(tile, BlocksConfig)
-    )
+    write, bands = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
+    finish_sums = plan_sums(bands, shape[1]) if has_sums else None
+    return _CastPlan(scanning, write, finish_sums, bands, takes_seed=isinstance(tile, BlocksConfig))
 
 
 def cast(
@@ -156,7 +155,7 @@ def cast(
     plan = _plan_cast(device, dtypes, x.shape, x.stride(), rows, columns)
     if plan is None:
         return cast(device, x, rows, None, None, seed)[0], *cast(device, x, None, columns, sum_dtype, seed)[1:]
-    scanning, write, finish, down, takes_seed = plan
+    scanning, write, finish, bands, takes_seed = plan
     row_copy = column_copy = row_data = row_scale = column_data = column_scale = partial_sums = sums = None
     if rows is not None:
         row_data, row_scale, _ = row_copy = allocate(x, rows, columns=False)
@@ -164,7 +163,7 @@ def cast(
         column_data, column_scale, _ = column_copy = allocate(x, columns, columns=True)
     if sum_dtype is not None:
         sums = empty(x, x.shape[1:], sum_dtype)
-        partial_sums = sums if finish is None else empty(x, (down, x.shape[1]), torch.float32)
+        partial_sums = sums if finish is None else empty(x, (bands, x.shape[1]), torch.float32)
 
     if scanning is not None:
         clear, scan = scanning

@@ -83,7 +83,7 @@ class _CopiesPlan(NamedTuple):
     clears: tuple[Launch, ...]  # of the result's scales, and of each gradient's
     write: Launch
     finish_sums: tuple[Launch, ...]
-    partial_sums: int
+    bands: int  # rows of partial sums
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -108,12 +108,10 @@ def _plan_copies(
         scan = Launch(kernels.fused_scales_kernel, programs, shape, constants)
     tile = choose_copies(is_norm, folded)
     constants = tile.constants(**common, NATIVE=device.has_fp8)
-    write, down = (
-        Launch(kernels.fused_copies_kernel, tile.programs(*shape), shape, constants),
-        cdiv(shape[0], tile.height),
-    )
-    clears, sums = tuple(plan_clear(*shape) for _ in requests), tuple(plan_sums(down, shape[1]) for _ in requests)
-    return _CopiesPlan(scan, clears, write, sums, down)
+    write = Launch(kernels.fused_copies_kernel, tile.programs(*shape), shape, constants)
+    bands = cdiv(shape[0], tile.height)
+    clears, sums = tuple(plan_clear(*shape) for _ in requests), tuple(plan_sums(bands, shape[1]) for _ in requests)
+    return _CopiesPlan(scan, clears, write, sums, bands)
 
 
 def copies(
@@ -127,13 +125,13 @@ def copies(
         return None
     sources = _contiguous(*sources)
     made: list[Copies] = []
-    targets: list[Tensor | None] = []
-    scales: list[Tensor | None] = []
+    targets: list[Tensor | None] = []  # for each request: the codes and scales of both copies, then the partial sums
+    scales: list[Tensor | None] = []  # for each request: those of the rows, and those of the columns
     for request, clear in zip(requests, plan.clears, strict=True):
         pair = [None if e is None else allocate(x, e, columns=bool(axis)) for axis, e in enumerate(request[:2])]
         parts = parts_of(pair)
         sums = None if request.sum_dtype is None else empty(x, x.shape[1:], request.sum_dtype)
-        targets += [*parts, None if sums is None else empty(x, (plan.partial_sums, x.shape[1]), torch.float32)]
+        targets += [*parts, None if sums is None else empty(x, (plan.bands, x.shape[1]), torch.float32)]
         scales += parts[1::2]
         made.append((pair[0], pair[1], sums))
         if plan.scan is not None and any(pair):

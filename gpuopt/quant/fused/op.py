@@ -36,15 +36,11 @@ def _read(recipe: str, dtype: torch.dtype, activation: str | None, *norm: Any) -
 
 
 def _layers(weights: Outputs, biases: Outputs, seeds: Outputs, reused: Outputs) -> list[Layer]:
-    return [
-        Layer(
-            weight,
-            bias if bias.is_floating_point() else None,
-            seeds[i] if seeds else None,
-            (*reused[4 * i : 4 * i + 4],),
-        )
-        for i, (weight, bias) in enumerate(zip(weights, biases, strict=True))
-    ]
+    layers = []
+    for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        seed, copies = seeds[i] if seeds else None, tuple(reused[4 * i : 4 * i + 4])
+        layers.append(Layer(weight, bias if bias.is_floating_point() else None, seed, copies))
+    return layers
 
 
 def _run_forward(
@@ -84,6 +80,7 @@ def _fake_forward(x: Tensor, _: Tensor | None, weights: Sequence[Tensor], *argum
 
 
 def _gradients(dys: Grads, saved: Grads, plan: Plan, in_features: int, dtypes: Sequence[torch.dtype | None]) -> Grads:
+    """`saved` is as `_save` lays it out."""
     weights = [Saved(data, scale) for data, scale in zip(saved[6::3], saved[7::3], strict=True)]
     return passes.backward(dys, Kept(*saved[:6]), weights, saved[8::3], plan, in_features, dtypes)
 
@@ -152,12 +149,13 @@ def _trains_reader(layers: Sequence[Layer], plan: Plan) -> bool:
 def _save(
     ctx: Any, x: Tensor, norm_weight: Tensor | None, layers: Sequence[Layer], plan: Plan, copied: Outputs, made: Made
 ) -> None:
+    """What is saved is the six fields of a `Kept`, and then for each layer the two of a `Saved` and its seed."""
     ctx.set_materialize_grads(False)
-    saved: list[Tensor | None] = (
-        [*made.copies[:2]]
-        if copied[0]
-        else [x if plan.norm is not None or _trains_reader(layers, plan) else None, None]
-    )
+    saved: list[Tensor | None]
+    if copied[0]:
+        saved = [*made.copies[:2]]
+    else:
+        saved = [x if plan.norm is not None or _trains_reader(layers, plan) else None, None]
     saved += [norm_weight, None if plan.norm is None else made.inverse_rms]
     saved += [None, None] if plan.activation is None else [made.gate, made.up if len(layers) == 3 else None]
     for i, (layer, needed) in enumerate(zip(layers, _passes_on(x, norm_weight, layers, plan), strict=True), 1):

@@ -102,11 +102,9 @@ def backward(
     """
     dy = next(grad for grad in dys if grad is not None)
     device, count = describe(dy.device), len(weights)
-    encodings, readers, shape = (
-        choose_encodings(device, plan.recipe),
-        plan.readers(count),
-        (*dy.shape[:-1], in_features),
-    )
+    encodings, readers = choose_encodings(device, plan.recipe), plan.readers(count)
+    shape = (*dy.shape[:-1], in_features)
+    x_dtype, norm_dtype = dtypes[:2]
     w_dtypes, bias_dtypes = dtypes[2 : 2 + count], dtypes[2 + count :]
     w_grads: list[Tensor | None] = [None] * count
     bias_grads: list[Tensor | None] = [None] * count
@@ -122,28 +120,30 @@ def backward(
     def parameter_grads(copies: Copies, index: int, inputs: Operand | None) -> None:
         dtype, bias_grads[index] = w_dtypes[index], copies[2]
         if dtype is not None:
-            left, right = (
-                readable(device, copies[1], encodings.dy_columns),
-                readable(device, inputs, encodings.x_columns),
-            )
+            left = readable(device, copies[1], encodings.dy_columns)
+            right = readable(device, inputs, encodings.x_columns)
             w_grads[index] = matmul(device, left, right, (len(left.data), len(right.data)), dtype)
 
-    grad_dtype = dtypes[0] if plan.norm is None else plan.norm.dtype if dtypes[0] or dtypes[1] else None
+    grad_dtype = x_dtype  # of the gradient of what the layers read
+    if plan.norm is not None and (x_dtype or norm_dtype):
+        grad_dtype = plan.norm.dtype
     requests = [request(index, grad_dtype is not None) for index in range(readers)]
     if plan.activation is not None:
         assert kept.gate is not None
         passes_on = any(any(wanted) for wanted in requests)
         copies = cast(device, as_matrix(dy), *request(readers, passes_on), seeds[readers])
         dhidden = input_grad(copies[0], readers, kept.gate.shape, plan.dtype) if passes_on else None
-        copies, wanted = (None, *copies[1:]), None if w_dtypes[readers] is None else encodings.x_columns.cast
+        copies = (None, *copies[1:])
+        wanted = None if w_dtypes[readers] is None else encodings.x_columns.cast
         hidden, made = producers.activation_copies(
             device, plan.activation, dhidden, kept.gate, kept.up, wanted, requests, seeds[:readers]
         )
-        del dhidden  # this, and each del below, lowers the peak
+        del dhidden  # this, like each copy that is dropped, lowers the peak
         parameter_grads(copies, readers, hidden)
         del hidden
 
-    inputs, parts = _input_columns(kept, plan) if any(w_dtypes[:readers]) else None, []
+    inputs = _input_columns(kept, plan) if any(w_dtypes[:readers]) else None
+    parts = []
     for index in reversed(range(readers)):  # the order in which autograd would add up separate layers
         if plan.activation is not None:
             copies = made.pop()
@@ -162,8 +162,8 @@ def backward(
         total = functools.reduce(Tensor.add_, parts)
     elif parts and plan.norm is not None:
         tensors = (parts[0], None, kept.x, kept.norm_weight, kept.inverse_rms)
-        total, norm_grad = norms.pull_back(tensors, dtypes[1] is not None, 1, *plan.norm[2:], parts[1:])
-    return [total if dtypes[0] else None, norm_grad, *w_grads, *bias_grads]
+        total, norm_grad = norms.pull_back(tensors, norm_dtype is not None, 1, *plan.norm[2:], parts[1:])
+    return [total if x_dtype else None, norm_grad, *w_grads, *bias_grads]
 
 
 def _input_columns(kept: Kept, plan: Plan) -> Operand:
