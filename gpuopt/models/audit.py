@@ -12,7 +12,7 @@ from gpuopt.models.audit_advice import advise
 from gpuopt.models.audit_probe import Probe
 from gpuopt.models.audit_report import AuditReport
 from gpuopt.models.preserve import preserved
-from gpuopt.models.survey import check_model, find_heads, find_linears, obstacle
+from gpuopt.models.survey import check_model, find_heads, find_linears, is_fsdp_managed, obstacle
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
 from gpuopt.quant.recipe import Recipe, get_recipe
@@ -67,7 +67,7 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
 
 def _check_whole(model: nn.Module) -> None:
     """Sharding wrappers hold state that a step changes and that cannot be put back."""
-    managed = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+    managed = any(is_fsdp_managed(module) for module in model.modules())
     if managed or any(type(weight).__name__ in ("DTensor", "FlatParameter") for weight in model.parameters()):
         raise ValueError("model must not be sharded; audit it before applying FSDP or tensor parallelism")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

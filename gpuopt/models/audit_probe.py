@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuopt.models.audit_measure import ProductAudit, Tally
-from gpuopt.models.survey import is_conv1d
+from gpuopt.models.survey import matrix_of
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.library import is_in_backward
 from gpuopt.runtime.memory import as_matrix
@@ -33,11 +33,8 @@ class Probe:
             )
         if x.numel() == 0 or y.numel() == 0:
             return None
-        weight = layer.weight
-        assert isinstance(weight, Tensor)
+        weight = matrix_of(layer)
         wants_dw, weight = weight.requires_grad, weight.detach()
-        if is_conv1d(layer):
-            weight = weight.T
         self.called = True
         if not is_in_backward():
             self.measure("forward", as_matrix(x.detach()), weight)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpuopt.models.audit_advice import HIGH_PRECISION, Advice
 from gpuopt.models.audit_measure import ProductAudit
-from gpuopt.models.report import _shown, summarize
+from gpuopt.models.report import shown, summarize
 from gpuopt.quant.recipe import PRODUCTS, Recipe, recipe_label
 
 _WORST_SHOWN = 3
@@ -78,7 +78,7 @@ class AuditReport:
             for name, figures in self.layers.items()
         ]
         worst = sorted(errors, reverse=True)[:_WORST_SHOWN]
-        lines = [f"  {_shown(name)}: {product} {error:.1%}" for error, product, name in worst]
+        lines = [f"  {shown(name)}: {product} {error:.1%}" for error, product, name in worst]
         return ["Largest errors:", *lines] if lines else []
 
     def _advice_lines(self) -> list[str]:
@@ -87,7 +87,7 @@ class AuditReport:
         lines = ["Advice (in .skip and .recipes):"]
         for name, advice in sorted(self._advice.items(), key=lambda item: item[1].recipe != HIGH_PRECISION):
             action = "stop quantizing" if advice.recipe == HIGH_PRECISION else "run exact"
-            lines.append(f"  {'skip' if self._stays_unconverted(name) else action} {_shown(name)}: {advice.reason}")
+            lines.append(f"  {'skip' if self._stays_unconverted(name) else action} {shown(name)}: {advice.reason}")
         hidden = len(self._advice) - _ADVICE_SHOWN
         return lines if hidden <= 0 else [*lines[:-hidden], f"  and {hidden} more, in .reasons"]
 

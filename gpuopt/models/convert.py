@@ -13,7 +13,16 @@ from gpuopt.models.leaves import BitConv1DGraft, Conv1DGraft
 from gpuopt.models.loss import find_causal_models, fuse_loss
 from gpuopt.models.report import Report, make_report, summarize
 from gpuopt.models.skip import match_skipped
-from gpuopt.models.survey import Linears, check_model, features_of, find_heads, find_linears, find_stacks, obstacle
+from gpuopt.models.survey import (
+    Linears,
+    check_model,
+    features_of,
+    find_heads,
+    find_linears,
+    find_stacks,
+    is_fsdp_managed,
+    obstacle,
+)
 from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.graft import set_class
@@ -124,7 +133,7 @@ def _tensor_parallel(linears: Linears) -> dict[nn.Module, str]:
     return {
         linear: "its weight is a DTensor, which a BitLinear does not take"
         for linear in linears
-        if is_dtensor(linear._parameters.get("weight")) and not getattr(linear, "_is_fsdp_managed_module", False)
+        if is_dtensor(linear._parameters.get("weight")) and not is_fsdp_managed(linear)
     }
 
 

@@ -13,6 +13,7 @@ from gpuopt.models.known import FUSED_WHEN_SERVED
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.models.skip import match_skipped
 from gpuopt.models.survey import (
+    REPLACED,
     Linears,
     check_model,
     features_of,
@@ -20,6 +21,8 @@ from gpuopt.models.survey import (
     find_linears,
     has_foreign_forward,
     is_conv1d,
+    is_fsdp_managed,
+    matrix_of,
     obstacle,
 )
 from gpuopt.nn.bit import BitLinear, Ternary
@@ -102,12 +105,12 @@ def _stacked_experts(model: nn.Module) -> list[str]:
 def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this Linear cannot be frozen, or None if it can."""
     if isinstance(layer, Graft) or type(layer) in (MXLinear, BitLinear):
-        reason = "its forward has been replaced" if has_foreign_forward(layer) else None
+        reason = REPLACED if has_foreign_forward(layer) else None
     else:
         reason = obstacle(layer, names)
     if reason is not None:
         return reason
-    if is_dtensor(layer.weight) or getattr(layer, "_is_fsdp_managed_module", False):
+    if is_dtensor(layer.weight) or is_fsdp_managed(layer):
         return "its weight is sharded"
     if "weight" not in layer._parameters:
         return "its weight is computed"
@@ -129,10 +132,6 @@ def become_frozen(layer: Any, format: str, packed: Packed, rounds_tokens: bool) 
     layer._buffers.update({name: part for name, part in packed._asdict().items() if part is not None})
 
 
-def _matrix(layer: Any) -> torch.Tensor:
-    return layer.weight.t() if is_conv1d(layer) else layer.weight
-
-
 def _pack_all(
     model: nn.Module, layers: Linears, packing: Packing, calibration: Iterable[Any] | None
 ) -> Iterator[tuple[nn.Module, Packed]]:
@@ -142,13 +141,13 @@ def _pack_all(
             raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {found}")
     if calibration is not None:
         for layer, hessian in hessians(model, list(layers), calibration):
-            yield layer, pack(_matrix(layer), packing, hessian)
+            yield layer, pack(matrix_of(layer), packing, hessian)
         return
     groups = fused_when_served(layers) if packing.name == "nvfp4" else []
     shared = {layer: max(largest[member] for member in group) for group in groups for layer in group}
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None
-        yield layer, pack(_matrix(layer), packing, largest=size)
+        yield layer, pack(matrix_of(layer), packing, largest=size)
 
 
 def fused_when_served(layers: Linears) -> list[list[Any]]:

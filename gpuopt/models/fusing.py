@@ -11,6 +11,7 @@ from gpuopt.models.changes import become
 from gpuopt.models.known import BLOCKS, CROSS_ATTENTION, READERS, activation_of, transformers_name
 from gpuopt.models.leaves import GELUGraft, NormGraft, find_rule
 from gpuopt.models.parents import BlockGraft, ReaderGraft, SequentialGraft, deferred_norms, find_run, reader_children
+from gpuopt.models.survey import REPLACED
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.graft import Graft, has_own_forward
@@ -19,7 +20,6 @@ from gpuopt.nn.norm import FusableNorm, RMSNorm
 from gpuopt.quant.recipe import quantizes_all
 
 Change = Callable[[], None]
-_REPLACED = "its forward has been replaced"
 
 
 def choose_leaves(
@@ -36,23 +36,36 @@ def choose_leaves(
     for name, module in modules.items():
         if isinstance(module, Graft | FusableNorm | GELU):
             continue
-        foreign = transformers_name(module)
+        outcome: Change | str
         if module not in near:
-            reason = "no layer beside it is converted"
-        elif has_own_forward(module) or has_float64:
-            reason = "the model holds float64" if has_float64 else _REPLACED
-        elif type(module) in (nn.GELU, nn.RMSNorm):
-            options = {} if type(module) is nn.GELU else {"round_before_weight": False, "weight_offset": 0.0}
-            changes[name] = partial(become, module, RMSNorm if options else GELU, **options)
-        elif foreign and activation_of(module) in ("gelu", "gelu-tanh"):
-            changes[name] = partial(become, module, GELUGraft)
-        elif foreign and "Norm" in foreign and (rule := find_rule(module)):
-            changes[name] = partial(become, module, NormGraft, _rule=rule)
+            outcome = "no layer beside it is converted"
+        elif has_float64:
+            outcome = "the model holds float64"
         else:
-            reason = "it does not compute what gpuopt.rms_norm does" if foreign else "its class is not known"
-        if name not in changes and "RMSNorm" in type(module).__name__:
-            reasons[name] = reason
+            outcome = _swap(module)
+        if not isinstance(outcome, str):
+            changes[name] = outcome
+        elif "RMSNorm" in type(module).__name__:
+            reasons[name] = outcome
     return changes, reasons
+
+
+def _swap(module: nn.Module) -> Change | str:
+    """What gives a norm or a GELU gpuopt's kernel, or why nothing does."""
+    if has_own_forward(module):
+        return REPLACED
+    if type(module) is nn.GELU:
+        return partial(become, module, GELU)
+    if type(module) is nn.RMSNorm:
+        return partial(become, module, RMSNorm, round_before_weight=False, weight_offset=0.0)
+    foreign = transformers_name(module)
+    if foreign is None:
+        return "its class is not known"
+    if activation_of(module) in ("gelu", "gelu-tanh"):
+        return partial(become, module, GELUGraft)
+    if "Norm" in foreign and (rule := find_rule(module)):
+        return partial(become, module, NormGraft, _rule=rule)
+    return "it does not compute what gpuopt.rms_norm does"
 
 
 def _holds(parent: nn.Module, layers: Collection[nn.Module]) -> bool:
@@ -75,7 +88,7 @@ def graft_parents(model: nn.Module, modules: dict[str, nn.Module], chosen: Colle
     for name, module in modules.items():
         mixin = None if isinstance(module, Graft) or not _holds(module, chosen) else _graft_for(name, module)
         if mixin is not None and has_own_forward(module):
-            reasons[name] = _REPLACED
+            reasons[name] = REPLACED
         elif mixin is BlockGraft:
             blocks.add(type(module))
         elif mixin is not None:

@@ -10,8 +10,6 @@ from torch import nn
 from gpuopt.models.fusing import describe_node, find_nodes, node_obstacle
 from gpuopt.models.loss import has_fused_loss
 from gpuopt.models.survey import features_of
-from gpuopt.nn.bit import Ternary
-from gpuopt.nn.linear import path_of
 from gpuopt.nn.norm import FusableNorm
 
 # The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
@@ -53,7 +51,7 @@ class Report:
         lines += summarize(self.converted, "converted, ") + summarize(self.skipped, "skipped, ")
         lines += summarize(self.fused, "fused, ") + summarize(self.unfused, "not fused, ")
         lines += summarize(dict.fromkeys(self.too_small, "too small to gain speed"))
-        lines.append(f"  output head: {', '.join(map(_shown, self.heads)) or 'none found'}")
+        lines.append(f"  output head: {', '.join(map(shown, self.heads)) or 'none found'}")
         return "\n".join(lines)
 
 
@@ -78,28 +76,27 @@ def make_report(
         for _, layers, activation in nodes:  # layers that share their input count as one
             readers = layers if activation is None else layers[:-1]
             sizes |= dict.fromkeys(readers, (features_of(readers[0])[0], sum(features_of(r)[1] for r in readers)))
-    small = {
-        layer for layer, (rows, columns) in sizes.items() if 2 * rows * columns <= _BREAK_EVEN_WIDTH * (rows + columns)
-    }
     return Report(
-        converted={
-            name: layer._path() if isinstance(layer, Ternary) else path_of(layer) for name, layer in converted.items()
-        },
+        converted={name: layer._path() for name, layer in converted.items()},
         skipped=skipped,
         heads=tuple(heads),
         converted_parameters=count_parameters(nn.ModuleList(converted.values())),
         total_parameters=count_parameters(model),
         fused=fused,
         unfused=unfused,
-        too_small=tuple(name for name, layer in converted.items() if layer in small),
+        too_small=tuple(name for name, layer in converted.items() if _is_too_small(*sizes[layer])),
     )
+
+
+def _is_too_small(in_features: int, out_features: int) -> bool:
+    return 2 * in_features * out_features <= _BREAK_EVEN_WIDTH * (in_features + out_features)
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
-def _shown(name: str) -> str:
+def shown(name: str) -> str:
     return name or "(the model itself)"
 
 
@@ -108,10 +105,8 @@ def summarize(outcomes: dict[str, str], prefix: str = "") -> list[str]:
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, outcome in outcomes.items():
         groups[outcome][re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
-    return [
-        f"  {prefix}{outcome}: "
-        + ", ".join(
-            _shown(names[0]) if len(names) == 1 else f"{pattern} (x{len(names)})" for pattern, names in group.items()
-        )
-        for outcome, group in groups.items()
-    ]
+    lines = []
+    for outcome, group in groups.items():
+        merged = [shown(names[0]) if len(names) == 1 else f"{key} (x{len(names)})" for key, names in group.items()]
+        lines.append(f"  {prefix}{outcome}: {', '.join(merged)}")
+    return lines

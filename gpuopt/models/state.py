@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gpuopt.models.survey import is_fsdp_managed
 from gpuopt.nn.frozen import FrozenLinear
 
 Tensor = torch.Tensor
@@ -55,7 +56,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     """Every parameter and buffer, persistent or not. Raises unless they are plain and are all of the model's state."""
     slots = {}
     for prefix, module in modules_of(model):
-        if getattr(module, "_is_fsdp_managed_module", False):
+        if is_fsdp_managed(module):
             raise ValueError(f"model must not be sharded; got one in which FSDP manages {prefix or 'the root'}")
         for key, tensor in (module._parameters | module._buffers).items():
             if tensor is None:

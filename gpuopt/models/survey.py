@@ -19,11 +19,16 @@ from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 
 Linears = dict[Any, list[str]]
+REPLACED = "its forward has been replaced"
 
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -37,6 +42,11 @@ def _is_linear(module: nn.Module) -> bool:
 def features_of(linear: Any) -> tuple[int, int]:
     """How many it reads, and how many it writes."""
     return tuple(linear.weight.shape) if is_conv1d(linear) else (linear.in_features, linear.out_features)
+
+
+def matrix_of(linear: Any) -> torch.Tensor:
+    """Its weight as [out_features, in_features]."""
+    return linear.weight.t() if is_conv1d(linear) else linear.weight
 
 
 def find_linears(model: nn.Module) -> Linears:
@@ -89,7 +99,7 @@ def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
 def _is_ordinary(linear: Any) -> bool:
     """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
     plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(linear.weight)
-    return plain or getattr(linear, "_is_fsdp_managed_module", False)
+    return plain or is_fsdp_managed(linear)
 
 
 def has_foreign_forward(linear: nn.Module) -> bool:
@@ -114,7 +124,7 @@ def obstacle(linear: Any, names: list[str]) -> str | None:
     if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
         return f"a subclass with its own behaviour ({type(linear).__name__})"
     if has_foreign_forward(linear):
-        return "its forward has been replaced"
+        return REPLACED
     if not _is_ordinary(linear):
         return f"its weight is a tensor subclass ({type(linear.weight).__name__})"
     if linear.weight.dtype not in FLOAT_DTYPES:

@@ -88,8 +88,14 @@ class Quantized(nn.Module):
         self._drop_copies()
         return super()._apply(*args, **kwargs)
 
+    def _path(self) -> str:
+        """The arithmetic that the layer gets on the device where its weight now is."""
+        if self.weight.is_meta:
+            return "undecided (meta device)"
+        return describe_paths(describe(self.weight.device), self.recipe)
+
     def _arithmetic(self) -> str:
-        return f"recipe={recipe_label(self._recipe)}, path={path_of(self)}"
+        return f"recipe={recipe_label(self._recipe)}, path={self._path()}"
 
 
 class MXLinear(Quantized, nn.Linear):
@@ -133,10 +139,3 @@ class MXLinear(Quantized, nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._arithmetic()}"
-
-
-def path_of(layer: Quantized) -> str:
-    """The arithmetic that the layer gets on the device where its weight now is."""
-    if layer.weight.is_meta:
-        return "undecided (meta device)"
-    return describe_paths(describe(layer.weight.device), layer.recipe)
