@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least finite float32
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 

@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-from gpuopt.ops.maths import exp
+from gpuopt.ops.maths import LOWEST, exp
 from gpuopt.runtime.tiles import remaining, span
-
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
@@ -69,7 +67,7 @@ def cross_entropy_kernel(
         known = (label >= 0) & (label < classes)
         picked = _capped(tl.load(row + label, known, 0.0), cap, PRECISE)[0]
         # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
-        largest = tl.full((), _LOWEST, tl.float32)
+        largest = tl.full((), LOWEST, tl.float32)
         powers, sums = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
         for j in range(tiles):
             pointers, stored = _addresses(row, j, pitch, WIDTH)

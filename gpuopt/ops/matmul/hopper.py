@@ -91,18 +91,19 @@ def _emit(
     pieces: gl.tuple, INDEX: gl.constexpr, where: gl.tuple, staging: Shared, outputs: Outputs, PLAN: gl.constexpr
 ) -> None:
     ACTIVATION: gl.constexpr = PLAN.activation
+    out, linear = outputs[:2]
     values = pieces[INDEX]
     place = (where[0], where[1], where[2] + INDEX * values.shape[1])
-    if outputs[1] is not None:
-        _send(values, outputs[1], place, staging.index(0))
+    if linear is not None:
+        _send(values, linear, place, staging.index(0))
     if ACTIVATION is not None:
         values = activate(values.to(gl.float32), ACTIVATION, False).to(staging.dtype)
-    _send(values, outputs[0], place, staging.index(INDEX % 2 if outputs[1] is None else 1))
+    _send(values, out, place, staging.index(INDEX % 2 if linear is None else 1))
 
 
 @jit
-def _row_factors(outputs: Outputs, rows: gl.tensor, M: gl.tensor) -> gl.tensor:
-    return gl.load(outputs[4] + rows, rows < M)[:, None]
+def _row_factors(a_factor: gl.tensor, rows: gl.tensor, M: gl.tensor) -> gl.tensor:
+    return gl.load(a_factor + rows, rows < M)[:, None]
 
 
 @jit
@@ -110,6 +111,7 @@ def _multiply(
     buffers: gl.tuple, ring: Ring, outputs: Outputs, work: Work, FIRST_ROW: gl.constexpr, PLAN: gl.constexpr
 ) -> None:
     M, N, K, whole, tail, share, units = work
+    bias, partial_sums, a_factor, b_factor = outputs[2:]
     staging = buffers[2]
     TILE_N: gl.constexpr = PLAN.tile_n
     TILE_K: gl.constexpr = PLAN.tile_k
@@ -121,8 +123,8 @@ def _multiply(
     zero = gl.zeros((HALF_M, TILE_N), gl.int32 if INTEGER else gl.float32, LAYOUT)
     rows, columns = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE_N, gl.SliceLayout(0, LAYOUT))
     pieces, where, count = split_columns(zero.to(staging.dtype), staging.shape[3]), (0, 0, 0), 0
-    if outputs[5] is not None:
-        factor = gl.load(outputs[5]) if outputs[4] is None or PLAN.by_row else gl.load(outputs[4]) * gl.load(outputs[5])
+    if b_factor is not None:
+        factor = gl.load(b_factor) if a_factor is None or PLAN.by_row else gl.load(a_factor) * gl.load(b_factor)
 
     for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
         product = zero
@@ -134,18 +136,18 @@ def _multiply(
         batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
         where = (batch, i * TILE_M + FIRST_ROW, j * TILE_N)
         if PLAN.by_row:  # loaded while the steps run
-            row_factors = _row_factors(outputs, where[1] + rows, M)
+            row_factors = _row_factors(a_factor, where[1] + rows, M)
         for _ in range(FIRST_STEPS * TILE_K, K, TILE_K):
             product = _step(buffers, ring, count, product, False, PLAN)
             count += 1
-        if outputs[2] is not None:  # loaded while the last step runs
-            bias = gl.load(outputs[2] + where[2] + columns, where[2] + columns < N)
+        if bias is not None:  # loaded while the last step runs
+            shift = gl.load(bias + where[2] + columns, where[2] + columns < N)
         total = warpgroup_mma_wait(0, deps=(product,))
         release(ring, count - 1)
-        if outputs[5] is not None:
+        if b_factor is not None:
             total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
-        if outputs[2] is not None:
-            total += bias.to(gl.float32)[None, :]
+        if bias is not None:
+            total += shift.to(gl.float32)[None, :]
         pieces = split_columns(total.to(staging.dtype), staging.shape[3])
         if not PLAN.deferred:
             for index in gl.static_range(PIECES):
@@ -154,11 +156,12 @@ def _multiply(
         for index in gl.static_range(PIECES):
             _emit(pieces, index, where, staging, outputs, PLAN)
 
-    if outputs[3] is not None:
+    if partial_sums is not None:
         for unit in range(whole + gl.program_id(0), units, gl.num_programs(0)):
             cut, start, end = extent(unit, whole, tail, share, K)
             if PLAN.by_row:
-                row_factors = _row_factors(outputs, corner(cut, M, N, TILE_M, TILE_N)[1] * TILE_M + FIRST_ROW + rows, M)
+                cut_rows = corner(cut, M, N, TILE_M, TILE_N)[1] * TILE_M + FIRST_ROW + rows
+                row_factors = _row_factors(a_factor, cut_rows, M)
             product = _step(buffers, ring, count, zero, True, PLAN)
             count += 1
             for _ in range(start + TILE_K, end, TILE_K):
@@ -166,9 +169,9 @@ def _multiply(
                 count += 1
             total = warpgroup_mma_wait(0, deps=(product,))
             release(ring, count - 1)
-            if outputs[5] is not None:
+            if b_factor is not None:
                 total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
-            first = outputs[3] + ((unit - whole).to(gl.int64) * TILE_M + FIRST_ROW) * TILE_N
+            first = partial_sums + ((unit - whole).to(gl.int64) * TILE_M + FIRST_ROW) * TILE_N
             gl.store(first + rows[:, None] * TILE_N + columns[None, :], total)
     tma_store_wait(0)
 

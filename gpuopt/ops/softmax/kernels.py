@@ -7,10 +7,8 @@ time from the end, which is what the cache still has; that read and the writes a
 import triton
 import triton.language as tl
 
-from gpuopt.ops.maths import exp
+from gpuopt.ops.maths import LOWEST, exp
 from gpuopt.runtime.tiles import inside, offsets, span, tile_at
-
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
@@ -64,7 +62,7 @@ def softmax_kernel(
         _write(y, y_strides, where, tl.arange(0, WIDTH), powers * tl.div_rn(1.0, tl.sum(powers, 1))[:, None], "")
     else:
         # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
-        largest, totals = tl.full((HEIGHT, 1), _LOWEST, tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+        largest, totals = tl.full((HEIGHT, 1), LOWEST, tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
         tiles = tl.cdiv(width, WIDTH).to(tl.int32)
         for j in range(tiles):
             values = _read(x, x_strides, where, span(j, WIDTH), float("-inf"), "")

@@ -1,4 +1,4 @@
-"""Device functions that only FP4 needs: its rounding, the noise for it, and the Hadamard transform.
+"""Device functions for FP4: its rounding, the noise for it, and the Hadamard transform.
 
 Each works on [lines, blocks, elements]. `rules.py` has the same rules in PyTorch. These casts are bound by their count
 of instructions, so they name a few that Triton never picks. Every card from sm_80 on has them.

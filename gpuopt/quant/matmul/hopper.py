@@ -49,22 +49,24 @@ def emit(
     """Scale, add the bias and store, in pieces as wide as the staging buffer."""
     WIDTH: gl.constexpr = staging.shape[1]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
+    out, a_scale, b_scale, bias = epilogue
+    M, N = sizes[:2]
     pieces = split_columns(total, WIDTH)
     for index in gl.static_range(total.shape[1] // WIDTH):
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = column + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         piece = pieces[index]
-        if epilogue[1] is not None:
+        if a_scale is not None:
             # The scales are multiplied first: one alone could overflow a total that the other brings back.
-            a_scale = gl.load(epilogue[1] + rows, rows < sizes[0])
-            piece *= a_scale[:, None] * gl.load(epilogue[2] + columns, columns < sizes[1])[None, :]
-        if epilogue[3] is not None:
-            piece += gl.load(epilogue[3] + columns, columns < sizes[1]).to(gl.float32)[None, :]
+            row_scales = gl.load(a_scale + rows, rows < M)
+            piece *= row_scales[:, None] * gl.load(b_scale + columns, columns < N)[None, :]
+        if bias is not None:
+            piece += gl.load(bias + columns, columns < N).to(gl.float32)[None, :]
         result = piece.to(staging.dtype)
         tma_store_wait(0)
         staging.store(result)
         fence_async_shared()
-        tma_store(epilogue[0], [row, column + index * WIDTH], staging)
+        tma_store(out, [row, column + index * WIDTH], staging)
 
 
 @jit
@@ -103,7 +105,7 @@ def _multiply_halves(
 ) -> None:
     a, b_left, b_right, staging = buffers
     a_ring, left_ring, right_ring = rings
-    zero = gl.zeros((HALF_M, HALF_N), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF_N, 32]))
+    zero = gl.zeros((HALF_M, HALF_N), gl.float32, mma_layout(HALF_N, 32))
     right, right_row, right_column, count = zero, 0, 0, 0
     for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
         row, column = tile_corner(tile, sizes)

@@ -16,6 +16,7 @@ from gpuopt.runtime.gluon import (
     warpgroup_mma_wait,
 )
 from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring, release, slot
+from gpuopt.runtime.warpgroup import mma_layout
 
 BLOCK = gl.constexpr(128)
 
@@ -75,7 +76,7 @@ def _multiply(
     ROW: gl.constexpr,
     SHARED: gl.constexpr,
 ) -> None:
-    zero = gl.zeros((HALF_M, HALF_N), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF_N, 32]))
+    zero = gl.zeros((HALF_M, HALF_N), gl.float32, mma_layout(HALF_N, 32))
     right, right_row, right_column, count, never = zero, 0, 0, 0, sizes[2] == 1
     for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
         row, column = tile_corner(tile, sizes)
