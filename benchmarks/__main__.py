@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import bitnet, frozen, kernels, linear, loss, model, rows, tiled
+from benchmarks import attention, bitnet, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row
 from gpuopt.runtime.device import describe
@@ -44,6 +44,8 @@ BENCHMARKS = {
         tiled.tiled_edges,
         tiled.tiled_float32,
         tiled.epilogue,
+        attention.attention,
+        attention.attention_memory,
         model.llama_kernels,  # last, since a profiler slows what follows it
     )
 }

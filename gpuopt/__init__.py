@@ -17,6 +17,7 @@ from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import RMSNorm
 from gpuopt.nn.tiled import TiledLinear
 from gpuopt.ops.activation.function import gelu, swiglu
+from gpuopt.ops.attention.function import attention
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.ops.matmul.function import matmul
 from gpuopt.ops.norm.function import add_rms_norm, rms_norm
@@ -41,6 +42,7 @@ __all__ = [
     "SwiGLU",
     "TiledLinear",
     "add_rms_norm",
+    "attention",
     "audit",
     "convert",
     "export",

@@ -156,6 +156,12 @@ def _check_loss(device: torch.device, sizes: tuple[int, int, int]) -> str:
     return f"error {_compare(['the loss', 'dX', 'dW'], found, expected, 2 * _LIMIT):.1e}"
 
 
+def _attend(function: Callable[..., Tensor], causal: bool, x: Tensor) -> Tensor:
+    """Self-attention. Each row of x holds two heads of queries, and the key and the value that they share."""
+    q, k, v = x.unflatten(1, (4, -1)).transpose(0, 1).split((2, 1, 1))
+    return function(q, k, v, is_causal=causal, enable_gqa=True).transpose(0, 1).flatten(1)
+
+
 def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
     card = describe(device)
@@ -186,6 +192,9 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "softmax", partial(op, partial(gpuopt.softmax, dim=-1), partial(F.softmax, dim=-1), x)
     fused = (partial(gpuopt.matmul, activation="silu"), lambda a, b, bias: F.silu(a @ b + bias))
     yield "matmul", partial(op, *fused, x, _random(K, N) / K**0.5, _random(N))
+    for width, causal in ((128, True), (160, False)):
+        pair = (partial(_attend, function, causal) for function in (gpuopt.attention, F.scaled_dot_product_attention))
+        yield f"attention, head size {width}", partial(op, *pair, _random(M, 4 * width))
     yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N))
     yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N))
 

@@ -100,6 +100,13 @@ def losses():
         gpuopt.linear_cross_entropy(leaf(4096, 1024), leaf(classes, 1024), target, **options).backward()
 
 
+def attentions():
+    for dtype in (torch.bfloat16, torch.float32):
+        for width in (64, 128, 256):
+            x = leaf(4, 32, 4096, width, dtype=dtype)
+            gpuopt.attention(x, x, x, is_causal=True).backward(torch.empty_like(x))
+
+
 def fused_nodes():
     for recipe in ("mxfp8-folded", "mxfp8-exact"):
         norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
@@ -185,6 +192,7 @@ def main(capability):
         gpuopt.quantize_both(x, format, scale_rounding=rounding)
     row_ops()
     losses()
+    attentions()
     fused_nodes()
     bit_linears()
     frozen_linears()

@@ -19,6 +19,7 @@ from lessons.results import Card, Comparison
 from lessons.timing import timed
 
 USED_IN = {
+    "gpuopt/ops/attention/kernels.py": "backward works the probabilities out again from one number for each row",
     "gpuopt/ops/activation/kernels.py": "backward works the activation out again from its input",
     "gpuopt/quant/linear/op.py": "can quantize the weight again in backward, and save no copy of it",
 }

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least finite float32
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def as_stored(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    return libdevice.exp(x) if PRECISE else tl.exp2(x * _LOG2_E)
+    return libdevice.exp(x) if PRECISE else tl.exp2(x * LOG2_E)
 
 
 @triton.jit

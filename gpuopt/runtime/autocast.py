@@ -1,9 +1,12 @@
 """What autocast would do to the PyTorch op that one of ours stands in for."""
 
+from typing import TypeVar
+
 import torch
 
 from gpuopt.runtime.checks import check_dtype
 
+Third = TypeVar("Third", torch.Tensor, torch.Tensor | None)
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
 
 
@@ -16,16 +19,16 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
 
 
 def in_one_dtype(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, names: tuple[str, str]
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """A product's tensors in autocast's dtype. Outside autocast they must agree. `names` are those of a and b."""
+    a: torch.Tensor, b: torch.Tensor, c: Third, names: tuple[str, str, str]
+) -> tuple[torch.Tensor, torch.Tensor, Third]:
+    """An op's tensors in autocast's dtype. Outside autocast they must agree."""
     dtype = autocast_dtype(a)
     if dtype is not None:
-        return a.to(dtype), b.to(dtype), None if bias is None else bias.to(dtype)
+        return a.to(dtype), b.to(dtype), c if c is None else c.to(dtype)
     check_dtype(names[1], b, names[0], a, ", outside autocast")
-    if bias is not None:
-        check_dtype("bias", bias, names[0], a, ", outside autocast")
-    return a, b, bias
+    if c is not None:
+        check_dtype(names[2], c, names[0], a, ", outside autocast")
+    return a, b, c
 
 
 def autocast_devices(op: str) -> tuple[str, ...]:

@@ -1,11 +1,13 @@
 """Argument checks. Each names the argument, its value and what is allowed."""
 
-from collections.abc import Collection
+import numbers
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+NUMBERS = (float, int, numbers.Real, torch.SymInt, torch.SymFloat)  # the first two are much quicker to test
 
 
 def check_choice(argument: str, value: object, allowed: Collection[str]) -> None:
@@ -21,6 +23,10 @@ def check_flag(argument: str, value: object) -> None:
 def check_dequantized_dtype(dtype: object) -> None:
     if dtype not in (*FLOAT_DTYPES, torch.float64):
         raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")
+
+
+def broadcasts(a: Sequence[int], b: Sequence[int]) -> bool:
+    return all(m == n or m == 1 or n == 1 for m, n in zip(a[::-1], b[::-1], strict=False))
 
 
 def is_dtensor(value: object) -> bool:

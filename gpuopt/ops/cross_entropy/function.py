@@ -7,14 +7,13 @@ import torch
 
 from gpuopt.ops.cross_entropy.op import head_loss
 from gpuopt.runtime.autocast import in_one_dtype
-from gpuopt.runtime.checks import check_choice, check_companion, check_float_tensor
+from gpuopt.runtime.checks import NUMBERS, check_choice, check_companion, check_float_tensor
 from gpuopt.runtime.library import is_training, refuse_transforms
 from gpuopt.runtime.memory import as_matrix
 
 Tensor = torch.Tensor
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _INTEGERS = (int, numbers.Integral, torch.SymInt)
-_REALS = (*_INTEGERS, float, numbers.Real, torch.SymFloat)
 
 
 def linear_cross_entropy(
@@ -48,7 +47,7 @@ def linear_cross_entropy(
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if num_items_in_batch is not None:
         _check_count(num_items_in_batch, reduction)
-    x, weight, bias = in_one_dtype(x, weight, bias, ("x", "weight"))
+    x, weight, bias = in_one_dtype(x, weight, bias, ("x", "weight", "bias"))
 
     summed, labels = reduction != "none", target.reshape(-1).long()
     early = [summed and is_training() and value is not None and value.requires_grad for value in (x, weight, bias)]
@@ -86,11 +85,11 @@ def _check_type(argument: str, value: object, kinds: tuple[type, ...], allowed: 
 
 def _check_options(ignore_index: int, label_smoothing: float, softcap: float | None, chunk_size: int | None) -> None:
     _check_type("ignore_index", ignore_index, _INTEGERS, "an int")
-    _check_type("label_smoothing", label_smoothing, _REALS, "a number")
+    _check_type("label_smoothing", label_smoothing, NUMBERS, "a number")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing}")
     if softcap is not None:
-        _check_type("softcap", softcap, _REALS, "None or a number")
+        _check_type("softcap", softcap, NUMBERS, "None or a number")
         if not 0 < softcap < math.inf:
             raise ValueError(f"softcap must be None, or positive and finite; got {softcap}")
     if chunk_size is not None:
@@ -103,6 +102,6 @@ def _check_count(count: float | Tensor, reduction: str) -> None:
     if reduction != "mean":
         raise ValueError(f"reduction must be 'mean' where num_items_in_batch is given; got {reduction!r}")
     if not isinstance(count, Tensor):
-        _check_type("num_items_in_batch", count, _REALS, "None, a number or a tensor")
+        _check_type("num_items_in_batch", count, NUMBERS, "None, a number or a tensor")
     elif count.numel() != 1:
         raise ValueError(f"num_items_in_batch must have one element; got shape {list(count.shape)}")

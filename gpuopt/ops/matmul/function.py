@@ -7,7 +7,7 @@ import torch
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.ops.matmul.op import product
 from gpuopt.runtime.autocast import in_one_dtype
-from gpuopt.runtime.checks import check_choice, check_companion, check_float_tensor
+from gpuopt.runtime.checks import broadcasts, check_choice, check_companion, check_float_tensor
 from gpuopt.runtime.library import is_training, refuse_transforms
 
 
@@ -41,7 +41,7 @@ def checked_matmul(
         if b.dim() == 1:
             raise ValueError(f"bias must be None where {names[1]} is a vector; got shape {list(bias.shape)}")
         check_companion("bias", bias, names[0], a, b.shape[-1:])
-    a, b, bias = in_one_dtype(a, b, bias, names)
+    a, b, bias = in_one_dtype(a, b, bias, (*names, "bias"))
 
     left, right = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
     if right.dim() > 2:
@@ -66,7 +66,7 @@ def _batch_shape(a: torch.Tensor, b: torch.Tensor, names: tuple[str, str]) -> tu
         problem = "agree in the dimension that is summed over"
     elif b.dim() <= 2:
         return a.shape[:-2]
-    elif all(m == n or m == 1 or n == 1 for m, n in zip(a.shape[:-2][::-1], b.shape[:-2][::-1], strict=False)):
+    elif broadcasts(a.shape[:-2], b.shape[:-2]):
         return torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     else:
         problem = "have leading dimensions that broadcast"

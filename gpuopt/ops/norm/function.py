@@ -1,7 +1,6 @@
 """`rms_norm` and `add_rms_norm`: checking the arguments and settling the output dtype."""
 
 import math
-import numbers
 from collections.abc import Sequence
 
 import torch
@@ -9,12 +8,11 @@ import torch
 from gpuopt.ops.norm.op import normalize
 from gpuopt.runtime.autocast import autocast_devices, is_autocast
 from gpuopt.runtime.autograd import Outputs
-from gpuopt.runtime.checks import check_companion, check_flag, check_float_or_dtensor
+from gpuopt.runtime.checks import NUMBERS, check_companion, check_flag, check_float_or_dtensor
 from gpuopt.runtime.dtensor import guarded, map_shards
 from gpuopt.runtime.library import refuse_transforms
 
 DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
-_NUMBERS = (float, int, numbers.Real)  # the first two are much quicker to test
 _IN_FLOAT32 = autocast_devices("aten::rms_norm")
 
 
@@ -56,10 +54,10 @@ def add_rms_norm(
 
 
 def check_options(eps: float | None, round_before_weight: bool, weight_offset: float, has_weight: bool) -> None:
-    if eps is not None and not (isinstance(eps, _NUMBERS) and 0 <= eps < math.inf):
+    if eps is not None and not (isinstance(eps, NUMBERS) and 0 <= eps < math.inf):
         raise ValueError(f"eps must be None or a finite number that is not negative; got {eps!r}")
     check_flag("round_before_weight", round_before_weight)
-    if not (isinstance(weight_offset, _NUMBERS) and -math.inf < weight_offset < math.inf):
+    if not (isinstance(weight_offset, NUMBERS) and -math.inf < weight_offset < math.inf):
         raise ValueError(f"weight_offset must be a finite number; got {weight_offset!r}")
     if weight_offset != 0 and not has_weight:
         raise ValueError(f"weight_offset must be 0 where there is no weight; got {weight_offset!r}")
