@@ -41,6 +41,7 @@ def summary(kernel):
     return {
         "name": kernel.name,
         "tile": (constants.get("TILE_M"), constants.get("TILE_N"), constants.get("TILE_K")),
+        "held": constants.get("TILE"),
         "format": constants["A"].format.name if "A" in constants else None,
         "tf32": constants.get("TF32"),
         "tma": "cp.async.bulk.tensor" in ptx,

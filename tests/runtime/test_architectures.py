@@ -27,7 +27,8 @@ def test_compiles(capability):
 
     shared, instruction = CARDS[capability]
     named = {name: [kernel for kernel in kernels if kernel["name"] == name] for name in {k["name"] for k in kernels}}
-    absent = {"fp8_kernel", "block_fp8_kernel", "hopper_matmul_kernel"} if capability != 90 else set()
+    gluon = {"fp8_kernel", "block_fp8_kernel", *(name for name in DEFINED if name.startswith("hopper_"))}
+    absent = gluon if capability != 90 else set()
     assert named.keys() == DEFINED - absent - ({"block_scaled_kernel"} if capability < 100 else set())
     assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)
@@ -56,6 +57,10 @@ def test_compiles(capability):
         elif kernel["name"] == "frozen_matmul_kernel":  # the only instruction that takes both operands from registers
             assert kernel["mma"] == ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"], kernel
             assert not kernel["shares_in_loop"], kernel
+        elif "attention" in kernel["name"]:  # a tile of under 64 rows gets the older instruction
+            allowed = (instruction, "mma.sync") if (kernel["held"] or 64) < 64 else instruction
+            assert kernel["mma"] and all(name.startswith(allowed) for name in kernel["mma"]), kernel
+            assert kernel["tma"] or kernel["wide_loads"], kernel
         elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel")):
             # Triton 3.6 gives int8 the older instruction on sm_100.
             allowed = (
