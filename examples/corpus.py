@@ -2,6 +2,7 @@
 
 import sysconfig
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 
@@ -14,6 +15,13 @@ def standard_library() -> bytes:
     root = Path(sysconfig.get_path("stdlib"))
     paths = sorted(path for path in root.rglob("*.py") if _NOT_LIBRARY.isdisjoint(path.relative_to(root).parts))
     return b"\n".join(path.read_bytes() for path in paths if path.is_file())
+
+
+def python_help() -> str:
+    """The paragraphs of the language reference that ships with Python: each once, without code, tables or headings."""
+    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
+    paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks)
+    return "\n\n".join(text for text in paragraphs if text[:1].isupper() and text.endswith((".", ":")))
 
 
 def split(text: bytes, context: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,10 +4,10 @@ import argparse
 import copy
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from corpus import python_help
 from torch import nn
 from train import positive
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -42,13 +42,6 @@ def parse() -> argparse.Namespace:
     if not 2 <= args.context <= min(args.calibration, args.held_out):
         parser.error(f"--context must be from 2 up to --calibration and --held-out; got {args.context}")
     return args
-
-
-def python_help() -> str:
-    """The paragraphs of the language reference that ships with Python: each once, without code, tables or headings."""
-    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
-    paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks)
-    return "\n\n".join(text for text in paragraphs if text[:1].isupper() and text.endswith((".", ":")))
 
 
 def tokenize(tokenizer: Any, args: argparse.Namespace) -> list[torch.Tensor]:

@@ -20,15 +20,7 @@ def example(monkeypatch):
 
 
 @pytest.fixture
-def run(example, tmp_path, monkeypatch):
-    """The model's only tokens are letters. Its large weights make its predictions depend on them."""
-    from tokenizers import Tokenizer, models
-
-    letters = Tokenizer(models.BPE({chr(ord("a") + index): index for index in range(26)}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
-    sizes = dict(vocab_size=26, n_positions=32, n_embd=64, n_layer=1, n_head=2)
-    config = transformers.GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path)
+def run(example, tiny_model, tmp_path, monkeypatch):
     (tmp_path / "text").write_text("".join(chr(ord("a") + index) for index in torch.randint(26, (600,)).tolist()))
     (tmp_path / "latin-1").write_bytes(b"caf\xe9 au lait")
     monkeypatch.chdir(tmp_path)
