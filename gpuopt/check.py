@@ -209,7 +209,7 @@ def _introduce(device: torch.device) -> None:
         name += ", {}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
     print(f"Device: {name}")
     if describe(device).has_kernels:
-        print("A first run takes about two minutes, to compile the kernels.\n")
+        print("A first run takes a few minutes, to compile the kernels.\n")
     else:
         print("No kernel runs on this device, so only the PyTorch reference is checked.\n")
 
