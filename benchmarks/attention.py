@@ -20,12 +20,15 @@ class Problem(NamedTuple):
     key_heads: int
     causal: bool = True
     dtype: torch.dtype = torch.bfloat16
+    transposed: bool = False  # from batch x tokens x heads, as a model's projections give them
 
     def tensors(self) -> list[Tensor]:
         """q, k, v and the result's gradient."""
         batch, heads, tokens, width = self.shape
         counts = heads, self.key_heads, self.key_heads, heads
-        return [torch.randn(batch, count, tokens, width, device="cuda", dtype=self.dtype) for count in counts]
+        empty = partial(torch.empty_permuted, device="cuda", dtype=self.dtype)
+        order = (0, 2, 1, 3) if self.transposed else (0, 1, 2, 3)
+        return [empty((batch, count, tokens, width), order).normal_() for count in counts]
 
     def bind(self, function: Attention) -> Attention:
         return partial(function, is_causal=self.causal, enable_gqa=self.key_heads != self.shape[1])
@@ -34,8 +37,8 @@ class Problem(NamedTuple):
 PROBLEMS = [
     Problem((4, 32, 4096, 128), 32),
     Problem((4, 32, 4096, 128), 32, causal=False),
-    Problem((4, 32, 4096, 128), 8),
-    Problem((16, 32, 1024, 128), 32),
+    Problem((4, 32, 4096, 128), 8, transposed=True),
+    Problem((32, 32, 512, 128), 32),
     Problem((1, 32, 16384, 128), 32),
     Problem((4, 32, 4096, 64), 32),
     Problem((4, 16, 4096, 256), 16),
@@ -96,6 +99,7 @@ def attention() -> Iterator[Row]:
                 "shape": label(problem.shape),
                 "key heads": problem.key_heads,
                 "causal": problem.causal,
+                "transposed": problem.transposed,
                 "dtype": str(problem.dtype).removeprefix("torch."),
                 "kernel": name,
                 "forward ms": round(forwards[name] * 1e3, 3),

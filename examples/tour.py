@@ -40,6 +40,8 @@ def find_card() -> Card:
     found = torch.cuda.get_device_properties(0)
     if found.major < 8:
         raise Unavailable(f"the {found.name} is older")
+    if found.total_memory < 7 * 2**30:  # a card reports a little less than it is sold with
+        raise Unavailable(f"the {found.name} has less")
     return Card(found.name, torch.device("cuda", 0), 10 * found.major + found.minor, found.multi_processor_count)
 
 

@@ -1,6 +1,7 @@
 """Fusion: each PyTorch operator is a kernel that reads its inputs from memory and writes its result back.
 
-For light arithmetic those passes are all of the time. One kernel keeps what lies between in registers, and makes two.
+For light arithmetic those passes are all of the time. One kernel keeps what lies between in registers, and makes only
+two passes.
 """
 
 import math

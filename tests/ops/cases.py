@@ -6,11 +6,20 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from hypothesis import HealthCheck, Phase, settings
 
 import gpuopt
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "gelu-tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
 EPS = 1e-5
+FEW_EXAMPLES = settings(
+    max_examples=4,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    database=None,
+    phases=[Phase.generate],
+)
 
 
 def norm(x, weight=None, function=gpuopt.rms_norm, **options):

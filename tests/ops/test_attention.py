@@ -5,12 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuopt
 from gpuopt.runtime.device import Device, _known, describe
-from tests.ops.cases import evaluate
+from tests.ops.cases import FEW_EXAMPLES, evaluate
 from tests.oracle import DTYPES, assert_same, relative_error, require_memory
 from tests.watch import saved_by
 
@@ -44,20 +44,22 @@ def assert_near(inputs, **options):
     return found
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype, width, group", [*((dtype, 64, 1) for dtype in DTYPES), (torch.bfloat16, 128, 2), (torch.bfloat16, 256, 1)]
+)
 @pytest.mark.parametrize("causal", [False, True])
-def test_as_accurate_as_pytorchs_and_repeatable(device, causal, dtype):
+def test_as_accurate_as_pytorchs_and_repeatable(device, causal, dtype, width, group):
     """At most twice the error of PyTorch's fused kernel: overall, in each column, and in each band of 20 rows.
 
     A single row at a causal edge hangs on one or two roundings, so either side can be nearly exact there by luck.
     """
     heads, tokens = (4, 1100) if device.type == "cuda" else (1, 100)
-    inputs = operands(device, (heads, heads), (tokens, tokens), (64, 64), dtype)
+    inputs = operands(device, (heads * group, heads), (tokens, tokens), (width, width), dtype)
     ours, theirs = both(is_causal=causal)
     found, true = assert_near(inputs, is_causal=causal), evaluate(theirs, [x.double() for x in inputs])
     assert_same(found, evaluate(ours, inputs))
     for index, (*results, exact) in enumerate(zip(found, evaluate(theirs, inputs), true, strict=True)):
-        error, allowed = ((result - exact).reshape(-1, 20, 64).square() for result in results)
+        error, allowed = ((result - exact).reshape(-1, 20, width).square() for result in results)
         for dim in ((0, 1, 2), (0, 1), (1, 2)):
             ratio = (error.sum(dim) / allowed.sum(dim)).sqrt().max()
             assert ratio <= 2, f"result {index}, over dim {dim}: error is {ratio:.3g}x PyTorch's"
@@ -85,21 +87,15 @@ def test_ragged_edges(any_device, causal):
 
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
-def test_programs_that_take_many_tiles(cuda, causal, width):
-    inputs = operands(cuda, (24, 12), (1100, 1350), (width, width), batch=5)
+@pytest.mark.parametrize("heads, lengths", [((24, 12), (1100, 1350)), ((24, 1), (1350, 1100))])
+def test_programs_that_take_many_tiles(cuda, heads, lengths, causal, width):
+    inputs = operands(cuda, heads, lengths, (width, width), batch=5)
     found = assert_near(inputs, is_causal=causal)
     for _ in range(20):
         assert_same(evaluate(both(is_causal=causal)[0], inputs), found)
 
 
-@settings(
-    max_examples=4,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-    database=None,
-    phases=[Phase.generate],
-)
+@FEW_EXAMPLES
 @given(st.integers(1, 2), st.integers(1, 3), st.tuples(*[st.integers(1, 70)] * 2), st.booleans(), st.randoms())
 def test_any_shape_and_order_of_dimensions(device, shared, group, lengths, causal, random):
     inputs = operands(device, (shared * group, shared), lengths, batch=2)
@@ -145,6 +141,21 @@ def test_huge_scores_of_either_sign(any_device, size):
         assert relative_error(found[0], true[0]) < 0.01 and relative_error(found[3], true[3]) < 0.01
 
 
+def test_an_offset_that_all_keys_share(device):
+    """It cancels in the queries' gradient only as far as each row's probabilities add up to 1."""
+    q, k, v = operands(device, (2, 2), (64, 64), (64, 64), torch.float32)
+    true = evaluate(both()[1], [x.double() for x in (q, k + 100, v)])[1]
+    ours, theirs = (relative_error(evaluate(function, [q, k + 100, v])[1], true) for function in both())
+    assert ours <= 2 * theirs
+
+
+def test_scores_of_minus_infinity_get_no_weight(device):
+    q, k, v = operands(device, (1, 1), (20, 400))
+    k[:, :, :128] = k[:, :, 256:] = -torch.inf  # whole steps at both ends, wherever a kernel starts
+    found, true = gpuopt.attention(q.abs(), k, v), both()[1](*(x.double() for x in (q.abs(), k, v)))
+    assert relative_error(found, true) < 0.01
+
+
 def test_a_causal_row_depends_on_no_later_token(device):
     inputs = operands(device, (1, 1), (140, 140))
     before = gpuopt.attention(*inputs, is_causal=True)
@@ -159,9 +170,9 @@ def test_nan_and_infinity_reach_the_results(device, value):
         tensors = operands(device, (1, 1), (20, 20), dtype=torch.float16)
         tensors.append(torch.randn_like(tensors[0]))
         tensors[index][0, 0, 7, 5] = value
-        out, dq, dk, _ = evaluate(both(is_causal=True)[0], tensors[:3], tensors[3:])
+        out, dq, dk, dv = evaluate(both(is_causal=True)[0], tensors[:3], tensors[3:])
         assert not dq.isfinite().all() and not dk.isfinite().all()
-        assert out.isfinite().all() == (index == 3)
+        assert out.isfinite().all() == (index == 3) and dv.isfinite().all() == (index == 2)
 
 
 def test_saves_its_inputs_its_output_and_a_number_for_each_row(real_device):

@@ -86,6 +86,21 @@ def test_masks_dropout_and_wider_heads_go_to_pytorch(real_device, width, dropout
     assert_same(*results)
 
 
+def test_it_can_take_the_place_of_pytorchs_and_passes_on_what_only_that_takes(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", gpuopt.attention)
+    inputs = [x.double() for x in shaped("cpu", *[(2, 5, 8)] * 3, (5, 5))]
+    assert_same(F.scaled_dot_product_attention(*inputs), sdpa(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_traced_scale():
+    def attend(x):
+        return gpuopt.attention(x, x, x, scale=x.shape[-1] ** -1.0)
+
+    x = torch.randn(1, 2, 5, 8)
+    assert_same(torch.jit.trace(attend, x)(2 * x), attend(2 * x))
+
+
 def test_changing_the_output_in_place_makes_backward_raise():
     out = gpuopt.attention(*leaves_of(shaped("cpu", *[(1, 2, 5, 8)] * 3))).mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -126,8 +141,8 @@ def test_flops_are_counted_as_pytorchs():
         (dict(key=torch.ones(3, 7, 8), enable_gqa=True), ValueError, "heads that divide the query's"),
         (dict(value=torch.ones(4, 7, 8).half()), TypeError, "value must have the dtype of query"),
         (dict(is_causal=1), TypeError, "is_causal must be True or False; got 1"),
-        (dict(dropout_p=-0.1), ValueError, "dropout_p must be a number from 0 to 1; got -0.1"),
-        (dict(scale="1"), TypeError, "scale must be a number or None; got '1'"),
+        (dict(dropout_p=-0.1), ValueError, "dropout_p must be from 0 to 1; got -0.1"),
+        (dict(scale="1"), TypeError, "scale must be a number; got '1'"),
     ],
 )
 def test_bad_arguments(changes, error, message):

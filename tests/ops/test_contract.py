@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from tests.ops.cases import as_tuple, assert_accurate, evaluate, incoming, leaves_of
+from tests.ops.cases import FEW_EXAMPLES, as_tuple, assert_accurate, evaluate, incoming, leaves_of
 from tests.oracle import DTYPES, assert_same, layouts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatch dtype")
@@ -47,14 +47,7 @@ def test_any_layout_of_inputs_and_gradients(device, case):
         torch.testing.assert_close(evaluate(case.ours, inputs, spread), evaluate(case.ours, inputs, dense))
 
 
-@settings(
-    max_examples=4,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-    database=None,
-    phases=[Phase.generate],
-)
+@FEW_EXAMPLES
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(2, 70), st.randoms())
 def test_any_shape_and_order_of_dimensions(device, case, leading, width, random):
     def shuffled(tensor):

@@ -48,6 +48,7 @@ class Tilings(NamedTuple):
 
 
 def _hopper(step: int, stages: int) -> Tiling:
+    """Only the kernel of the keys' gradients takes a step other than the tile."""
     return Tiling(128, step, 4, stages, tma=True, gluon=True)
 
 

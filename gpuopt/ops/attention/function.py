@@ -11,6 +11,7 @@ from gpuopt.runtime.checks import NUMBERS, broadcasts, check_companion, check_fl
 from gpuopt.runtime.library import refuse_transforms
 
 Tensor = torch.Tensor
+_pytorchs = F.scaled_dot_product_attention  # bound now, since a user may put ours in its place
 _WIDEST = 256
 _LEAST_SCALE = 2.0**-64  # the op divides by it
 
@@ -31,20 +32,19 @@ def attention(
     Besides its inputs it saves the output and one float32 for each row. A call with a mask, with dropout, or with a
     head size over 256 is passed on to PyTorch's.
     """
+    dropout = _number("dropout_p", dropout_p)
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1; got {dropout_p!r}")
+    if attn_mask is not None or dropout > 0 or _lacks_a_kernel(key) or _lacks_a_kernel(value):
+        return _pytorchs(query, key, value, attn_mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa)
+
     check_float_tensor("query", query)
     check_companion("key", key, "query", query)
     check_companion("value", value, "query", query)
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
-    if not isinstance(dropout_p, NUMBERS) or not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be a number from 0 to 1; got {dropout_p!r}")
-    if scale is not None and not isinstance(scale, NUMBERS):
-        raise TypeError(f"scale must be a number or None; got {scale!r}")
+    scale = None if scale is None else _number("scale", scale)
     leading = _leading_shape(query, key, value, enable_gqa)
-    if attn_mask is not None or dropout_p > 0 or not all(0 < x.shape[-1] <= _WIDEST for x in (key, value)):
-        options = dict(scale=scale, enable_gqa=enable_gqa)
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
-
     refuse_transforms("attention")
     query, key, value = in_one_dtype(query, key, value, ("query", "key", "value"))
     if scale is not None and scale < 0:
@@ -55,8 +55,19 @@ def attention(
     batch, heads = leading[:-1], leading[-1] if leading else 1
     shared = _heads(key) if _heads(key) == _heads(value) else heads
     inputs = _as_heads(query, batch, heads), _as_heads(key, batch, shared), _as_heads(value, batch, shared)
-    out = attend(*inputs, is_causal, None if scale is None else float(scale))[0]
+    out = attend(*inputs, is_causal, scale)[0]
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _number(argument: str, value: float | Tensor) -> float:
+    """Like PyTorch, this takes a tensor of one value too. A size is such a tensor under `torch.jit.trace`."""
+    if not (isinstance(value, NUMBERS) or (isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad)):
+        raise TypeError(f"{argument} must be a number; got {value!r}")
+    return float(value)
+
+
+def _lacks_a_kernel(x: Tensor) -> bool:
+    return isinstance(x, Tensor) and x.dim() > 0 and not 0 < x.size(-1) <= _WIDEST
 
 
 def _heads(x: Tensor) -> int:

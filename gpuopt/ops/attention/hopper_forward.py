@@ -3,6 +3,7 @@
 from gpuopt.ops.attention import hopper
 from gpuopt.ops.attention.formulas import to_logsumexp, weigh
 from gpuopt.ops.attention.hopper import HALF, TILE
+from gpuopt.ops.maths import LOWEST
 from gpuopt.runtime.gluon import Descriptor, gl, jit, warpgroup_mma, warpgroup_mma_wait
 from gpuopt.runtime.ring import release
 
@@ -46,7 +47,7 @@ def _attend(
         scores = warpgroup_mma_wait(0, deps=(hopper.start_scores(query, hopper.receive(k, count)),))
         release(k[0], count)
         scores = hopper.hide_keys(scores, rows, last, keys, CAUSAL)
-        largest = gl.max(scores, 1)
+        largest = gl.maximum(gl.max(scores, 1), LOWEST)
         weights = weigh(scores, largest[:, None], scale)
         total, operand, result = gl.sum(weights, 1), hopper.as_operand(weights, v[1]), hopper.zeros(PADDED)
         for _step in range(last):

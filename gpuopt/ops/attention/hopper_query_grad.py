@@ -64,7 +64,7 @@ def _differentiate(
     WIDTH: gl.constexpr,
 ) -> None:
     batches, heads, _, queries, keys = sizes
-    logsumexp, notes, dq = tensors
+    logsumexp, (notes, rounded), dq = tensors
     LAYOUT: gl.constexpr = mma_layout(feeds[2][1].shape[4])
     tiles, count = gl.cdiv(queries, TILE), 0
     for turn in range(hopper.count_turns(batches * heads * tiles, CAUSAL)):
@@ -76,10 +76,10 @@ def _differentiate(
         grad = hopper.receive_half(feeds[3], turn, SIDE)
         mean = gl.sum(out.to(gl.float32) * grad.load(LAYOUT).to(gl.float32), 1)
         mean = gl.convert_layout(mean, level.type.layout, assert_trivial=True)
-        fence_async_shared()
+        fence_async_shared()  # no product has waited for these loads, and TMA is about to overwrite the slot
         release(feeds[2][0], count + turn)
-        gl.store(notes + 2 * index * tiles * TILE + rows, level)
-        gl.store(notes + (2 * index + 1) * tiles * TILE + rows, mean)
+        gl.store(notes + 2 * index * rounded + rows, level)
+        gl.store(notes + (2 * index + 1) * rounded + rows, mean)
 
         held = (hopper.receive_half(feeds[0], turn, SIDE), grad, level, mean, scale)
         result = hopper.zeros(feeds[1][1].shape[4])
@@ -121,7 +121,7 @@ def hopper_attention_query_grad_kernel(
         hopper.make_feed(v, STAGES),
         hopper.make_tile_feed(dy),
     )
-    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, notes, (dq, dq_strides))
+    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, (notes, rounded), (dq, dq_strides))
     gl.warp_specialize(
         [
             (_differentiate, (feeds, tensors, sizes, scale, 0, CAUSAL, KEY_WIDTH)),

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from gpuopt.ops.attention.access import load_tokens, padded, store_tokens
 from gpuopt.ops.attention.formulas import to_logsumexp, weigh
+from gpuopt.ops.maths import LOWEST
 from gpuopt.runtime.tiles import locate
 
 _BAND = tl.constexpr(8)
@@ -79,7 +80,7 @@ def attention_kernel(
     query = load_tokens(q, q_strides, here, queries, TILE, KEY_WIDTH)
     whole, steps, seen = _key_steps(tile, keys, CAUSAL, TILE, STEP)
 
-    largest, total = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
+    largest, total = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
     result = tl.zeros((TILE, padded(VALUE_WIDTH)), tl.float32)
     for step in range(steps):
         scores = _dot(query, load_tokens(k, k_strides, (batch, shared, step), keys, STEP, KEY_WIDTH).T)

@@ -109,7 +109,7 @@ def _plan_backward(device: Device, problem: _Problem) -> tuple[Launch, Launch, i
 
 
 def _readable(x: Tensor) -> Tensor:
-    """x, or a copy if its rows are not distinct, contiguous and aligned. That costs little beside the products."""
+    """x, or a copy if it is expanded or its rows are not contiguous and aligned. That is cheap beside the products."""
     *strides, last = x.stride()
     if last == 1 and x.data_ptr() % 16 == 0 and 0 not in strides and math.gcd(*strides) % 8 == 0:
         return x

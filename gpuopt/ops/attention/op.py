@@ -1,6 +1,7 @@
 """The attention op and its backward, on [batch, head, token, width] tensors of one dtype.
 
-k and v have the same heads, whose number divides q's. `scale` is positive, or None for 1 / sqrt(width).
+k and v have the same heads, whose number divides q's. `scale` is positive, or None for 1 / sqrt(width). The
+logsumexp is divided by it, which puts it in the units of the unscaled scores.
 """
 
 from collections.abc import Sequence

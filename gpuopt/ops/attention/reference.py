@@ -58,7 +58,9 @@ def backward(device: Device, causal: bool, scale: float, inputs: Sequence[Tensor
     for rows, seen, scores in _blocks(q, k, causal):
         grad, weights = _grouped(dy, k, rows), scores.sub_(_grouped(logsumexp, k, rows)[..., None]).mul_(scale).exp_()
         weight_grads = _product(grad, v[:, :, seen].mT)
-        score_grads = weights * (weight_grads - (weights * weight_grads).sum(3, keepdim=True)) * scale
+        # The logsumexp is rounded, so the weights do not add up to exactly 1.
+        mean = (weights * weight_grads).sum(3, keepdim=True) / weights.sum(3, keepdim=True)
+        score_grads = weights * (weight_grads - mean) * scale
         _write(grads[0], rows, _product(score_grads, k[:, :, seen]))
         dk[:, :, seen] += _product(score_grads.mT, _grouped(q, k, rows))
         dv[:, :, seen] += _product(weights.mT, grad)
