@@ -1,5 +1,6 @@
 """The three tiers that test bodies run in: the references, the kernels in Triton's interpreter, and a GPU."""
 
+import gc
 import os
 import tempfile
 
@@ -13,6 +14,8 @@ if INTERPRETING:
 # A cached graph could hide a change to an op.
 _compile_cache = tempfile.TemporaryDirectory(prefix="gpuopt-inductor-")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
+# Or Inductor spends longer trying each of the CPU's vector instruction sets than compiling the tests' few loops.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 
 from gpuopt.runtime import device as devices  # noqa: E402
@@ -22,6 +25,7 @@ from tests import interpreter  # noqa: E402
 if INTERPRETING and devices.HAS_TRITON:
     interpreter.correct_low_precision()
     interpreter.skip_idle_work()
+    interpreter.remember_types()
 
 
 def _poisoned(shape, strides, dtype, allocate=memory._empty_strided_cuda):
@@ -35,6 +39,21 @@ GPU = pytest.mark.gpu
 TIERS = ["reference", "interpreter", pytest.param("gpu", marks=GPU)]
 # Ampere has no FP8 type, so its kernels round in software. Any card can run those.
 AMPERE_TIERS = ["interpreter-ampere", pytest.param("gpu-ampere", marks=GPU)]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Deal the slow tests to the heads of the workers' equal shares. Idle workers steal from the tails."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    slow, rest = ([item for item in items if bool(item.get_closest_marker("slow")) == kind] for kind in (True, False))
+    for worker in range(workers):
+        head = -(-worker * len(items) // workers)
+        rest[head:head] = slow[worker::workers]
+    items[:] = rest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers made on import
 
 
 def pytest_runtest_setup(item):

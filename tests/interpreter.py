@@ -1,6 +1,7 @@
 """Adjustments to Triton's interpreter."""
 
 import dataclasses
+import inspect
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -146,3 +147,40 @@ def skip_idle_work():
     interpreter._LangPatchScope.restore = lambda scope: scopes.clear() or restore(scope)
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def remember_types():
+    """Build each type and shape once. The interpreter builds them for every value, at more cost than the value."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    make_block, make_tensor, find_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, dtypes, builtins = {}, {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = (element_ty.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)])
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self)
+        self.__dict__ = {**tensors[type.name], "handle": handle}
+
+    def numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = find_dtype(type)
+        return dtypes[type.name]
+
+    def patch_builtins(owner, builder, scope):
+        if owner not in builtins:
+            builtins[owner] = [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+        for name in builtins[owner]:
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+    interpreter._get_np_dtype, interpreter._patch_builtin = numpy_dtype, patch_builtins

@@ -1,6 +1,6 @@
 """Compile, with no GPU, every kernel that the library picks for one architecture, and print what came out as JSON.
 
-Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET.
+Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. `90 gluon` leaves out all but Gluon's.
 """
 
 import json
@@ -55,13 +55,15 @@ def summary(kernel):
     }
 
 
-def compile_instead_of_launching(capability):
+def compile_instead_of_launching(capability, only_gluon=False):
     """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
     device._known[torch.device("meta")] = device.describe_card(capability, processors=132)
     compiled = {}
 
     def compile_only(self, arguments):
+        if only_gluon and not self.kernel.is_gluon():
+            return
         kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
         compiled[kernel.hash] = kernel
 
@@ -178,8 +180,8 @@ def other_recipes(capability):
             gpuopt.mx_linear(x[:1].float(), weight[:33].float(), recipe=recipe)
 
 
-def main(capability):
-    compiled = compile_instead_of_launching(capability)
+def main(capability, only_gluon):
+    compiled = compile_instead_of_launching(capability, only_gluon)
     for recipe in ("mxfp8-folded", "mxfp8-exact"):
         train(recipe, 8192, 4096, 2048, bias=True)
     train("mxfp8-folded", 64, 128, 96, bias=True)
@@ -202,4 +204,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] == ["gluon"])

@@ -35,6 +35,7 @@ def python(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the processes are forked, and talk over Linux's loopback")
 def test_on_two_gloo_processes():
     """One launch serves every check, since starting takes longer than any of them."""

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Forking after the imports spares six more of them. The variables are those that torchrun sets.
 LAUNCH = """
-import os, socket, sys, torch, fsdp
+import os, socket, sys, torch, torch._dynamo, fsdp
 
 def worker(rank, port, arguments):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_PORT=str(port))

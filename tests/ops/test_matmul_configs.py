@@ -45,11 +45,11 @@ def forced(request, device, monkeypatch):
             a, b = a.float(), b.float()  # 16-bit values, which TF32 holds exactly
         a, b = (x.mT.contiguous().mT if flag else x for x, flag in zip((a, b), transposed, strict=True))
         small, results = Device(card.capability, 5, card.gluon), []
-        for _ in range(2):  # the second call takes the direct launcher
+        for _ in range(2 if device.type == "cuda" else 1):  # on a GPU, the second call takes the direct launcher
             out, linear = (a.new_empty(*batch, *shape[::2], dtype=out_dtype) for _ in range(2))
             multiply(small, a, b, out, bias, activation, linear if activation else None)
             results.append((out, linear))
-        assert_same(*results)
+        assert_same(results[0], results[-1])
         if activation:
             torch.testing.assert_close(out, ACTIVATIONS[activation](linear))
         for index in range(*batch) if batch else [...]:

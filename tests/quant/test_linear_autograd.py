@@ -31,8 +31,7 @@ def test_a_frozen_weight_is_not_copied_unless_the_recipe_says_so(real_device):
     assert codes.dtype == torch.uint8
 
 
-@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3))[1:], ids=str)
-def test_only_what_a_gradient_needs_is_made(device, recipe, needs, monkeypatch):
+def test_only_what_a_gradient_needs_is_made(device, recipe, monkeypatch):
     *inputs, dy = problem(device)
     expected = run(*inputs, dy, recipe)[1:]
     made = {"copies": 0, "products": 0}
@@ -47,13 +46,14 @@ def test_only_what_a_gradient_needs_is_made(device, recipe, needs, monkeypatch):
 
     monkeypatch.setattr(products, "cast", counting_cast)
     monkeypatch.setattr(products, "matmul", counting_matmul)
-    leaves = [tensor.requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
-    with seeded(device):
-        gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
-    assert_same(
-        [leaf.grad for leaf in leaves], [g if needed else None for g, needed in zip(expected, needs, strict=True)]
-    )
-    assert made == {"copies": 2 * (1 + sum(needs[:2])), "products": 1 + sum(needs[:2])}
+    for needs in list(itertools.product([False, True], repeat=3))[1:]:
+        made.update(copies=0, products=0)
+        leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
+        with seeded(device):
+            gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
+        wanted = [grad if needed else None for grad, needed in zip(expected, needs, strict=True)]
+        assert_same([leaf.grad for leaf in leaves], wanted)
+        assert made == {"copies": 2 * (1 + sum(needs[:2])), "products": 1 + sum(needs[:2])}, needs
 
 
 def test_backward_twice_through_a_retained_graph(device, recipe):

@@ -15,22 +15,24 @@ pytest.importorskip("triton")
 CARDS = {80: (163, "mma.sync"), 89: (99, "mma.sync"), 90: (227, "wgmma"), 100: (227, "tcgen05"), 120: (99, "mma.sync")}
 ROOT = Path(__file__).parents[2]
 DEFINED = {name for path in ROOT.glob("gpuopt/**/*.py") for name in re.findall(r"def (\w+_kernel)\(", path.read_text())}
+GLUON = {"fp8_kernel", "block_fp8_kernel", *(name for name in DEFINED if name.startswith("hopper_"))}
 
 
-@pytest.mark.parametrize("capability", CARDS)
-def test_compiles(capability):
+def compile_for(capability, *options):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.offline", str(capability)]
+    command = [sys.executable, "-m", "tests.offline", str(capability), *options]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    kernels = json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
 
-    shared, instruction = CARDS[capability]
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", CARDS)
+def test_compiles(capability):
+    kernels = compile_for(capability)
     named = {name: [kernel for kernel in kernels if kernel["name"] == name] for name in {k["name"] for k in kernels}}
-    gluon = {"fp8_kernel", "block_fp8_kernel", *(name for name in DEFINED if name.startswith("hopper_"))}
-    absent = gluon if capability != 90 else set()
+    absent = GLUON if capability != 90 else set()
     assert named.keys() == DEFINED - absent - ({"block_scaled_kernel"} if capability < 100 else set())
-    assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)
     assert any(kernel["tma"] for kernel in named["tiled_matmul_kernel"]) == (capability >= 90)
     assert {kernel["tile"][0] for kernel in named["plain_fp8_kernel"]} == {64, 128}
@@ -45,7 +47,21 @@ def test_compiles(capability):
             "mxfp4",
             "nvfp4",
         }
+    for name in ("softmax_kernel", "softmax_backward_kernel"):  # also compiled for rows that are not aligned
+        assert any(kernel["wide_loads"] for kernel in named[name]), name
+    assert_each_suits(capability, kernels)
 
+
+def test_gluon_alone():
+    """The part of Hopper's kernels that changes most between Triton releases."""
+    kernels = compile_for(90, "gluon")
+    assert {kernel["name"] for kernel in kernels} == GLUON
+    assert_each_suits(90, kernels)
+
+
+def assert_each_suits(capability, kernels):
+    shared, instruction = CARDS[capability]
+    assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     for kernel in kernels:
         if kernel["name"] == "tiled_matmul_kernel" and kernel["tile"][2] == 16:
             assert not kernel["mma"], kernel  # true float32 has no tensor-core instruction
@@ -77,5 +93,3 @@ def test_compiles(capability):
             ("line_scales", "cast", "fold_strips", "rms_norm", "activation", "fused", "cross", "rescale")
         ):
             assert kernel["wide_loads"], kernel
-    for name in ("softmax_kernel", "softmax_backward_kernel"):  # also compiled for rows that are not aligned
-        assert any(kernel["wide_loads"] for kernel in named[name]), name
