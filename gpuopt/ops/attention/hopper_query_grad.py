@@ -64,7 +64,7 @@ def _differentiate(
     WIDTH: gl.constexpr,
 ) -> None:
     batches, heads, _, queries, keys = sizes
-    logsumexp, (notes, rounded), dq = tensors
+    logsumexp, notes, rounded, dq = tensors
     LAYOUT: gl.constexpr = mma_layout(feeds[2][1].shape[4])
     tiles, count = gl.cdiv(queries, TILE), 0
     for turn in range(hopper.count_turns(batches * heads * tiles, CAUSAL)):
@@ -121,7 +121,7 @@ def hopper_attention_query_grad_kernel(
         hopper.make_feed(v, STAGES),
         hopper.make_tile_feed(dy),
     )
-    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, (notes, rounded), (dq, dq_strides))
+    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, notes, rounded, (dq, dq_strides))
     gl.warp_specialize(
         [
             (_differentiate, (feeds, tensors, sizes, scale, 0, CAUSAL, KEY_WIDTH)),
