@@ -6,6 +6,8 @@ Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. `90 
 import json
 import re
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import torch
 import triton
@@ -103,11 +105,25 @@ def losses():
         gpuopt.linear_cross_entropy(leaf(4096, 1024), leaf(classes, 1024), target, **options).backward()
 
 
-def attentions():
-    for dtype in (torch.bfloat16, torch.float32):
-        for width in (64, 128, 256):
-            x = leaf(4, 32, 4096, width, dtype=dtype)
-            gpuopt.attention(x, x, x, is_causal=True).backward(torch.empty_like(x))
+def attend(tokens, width, dtype=torch.bfloat16):
+    x = leaf(4, 32, tokens, width, dtype=dtype)
+    gpuopt.attention(x, x, x, is_causal=True).backward(torch.empty_like(x))
+
+
+def attentions(compiled):
+    """Each row of each table that the card can be given."""
+    for width in (64, 128, 256):
+        attend(4096, width)
+        attend(4096, width, torch.float32)
+    count = len(compiled)
+    for tokens in (1, 16, 77, 1000):
+        attend(tokens, 128)
+    assert len(compiled) == count, "a new length compiled a new kernel"
+    card = device.describe(torch.device("meta"))
+    if card.gluon:
+        with mock.patch.dict(device._known, {torch.device("meta"): replace(card, gluon=False)}):
+            attend(4096, 64)
+            attend(4096, 128)
 
 
 def fused_nodes():
@@ -195,7 +211,7 @@ def main(capability, only_gluon):
         gpuopt.quantize_both(x, format, scale_rounding=rounding)
     row_ops()
     losses()
-    attentions()
+    attentions(compiled)
     fused_nodes()
     bit_linears()
     frozen_linears()

@@ -76,13 +76,15 @@ def test_wide_heads_in_float32(device, widths):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_ragged_edges(any_device, causal):
+@pytest.mark.parametrize("width", [16, 128, 256])
+def test_ragged_edges(any_device, width, causal):
     lengths = [(1, 1), (1, 130), (130, 1), (64, 128), (129, 65)]
     if any_device.type == "cuda":
         lengths += [(128, 128), (127, 129), (256, 257), (385, 1000), (1000, 385), (640, 640)]
+    elif width > 16:
+        lengths = lengths[-1:]
     for pair in lengths:
-        for width in (16, 128, 256) if any_device.type == "cuda" else (16,):
-            assert_near(operands(any_device, (1, 1), pair, (width, width)), is_causal=causal)
+        assert_near(operands(any_device, (1, 1), pair, (width, width)), is_causal=causal)
 
 
 @pytest.mark.parametrize("width", [64, 128])
