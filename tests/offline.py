@@ -1,6 +1,7 @@
 """Compile, with no GPU, every kernel that the library picks for one architecture, and print what came out as JSON.
 
-Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. `90 gluon` leaves out all but Gluon's.
+Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. `90 gluon` compiles only Gluon's kernels,
+each once for each dtype of its first operand.
 """
 
 import json
@@ -61,11 +62,13 @@ def compile_instead_of_launching(capability, only_gluon=False):
     """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
     device._known[torch.device("meta")] = device.describe_card(capability, processors=132)
-    compiled = {}
+    compiled, sampled = {}, set()
 
     def compile_only(self, arguments):
-        if only_gluon and not self.kernel.is_gluon():
-            return
+        if only_gluon:
+            if not self.kernel.is_gluon() or (kind := (self.kernel.fn, arguments[0].base.dtype)) in sampled:
+                return
+            sampled.add(kind)
         kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
         compiled[kernel.hash] = kernel
 

@@ -53,7 +53,7 @@ def test_compiles(capability):
 
 
 def test_gluon_alone():
-    """The part of Hopper's kernels that changes most between Triton releases."""
+    """Gluon's names move between Triton releases. This finds that out sooner than compiling every tile."""
     kernels = compile_for(90, "gluon")
     assert {kernel["name"] for kernel in kernels} == GLUON
     assert_each_suits(90, kernels)
