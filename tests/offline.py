@@ -1,7 +1,7 @@
 """Compile, with no GPU, every kernel that the library picks for one architecture, and print what came out as JSON.
 
-Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. `90 gluon` compiles only Gluon's kernels,
-each once for each dtype of its first operand.
+Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. Add `sample` to compile each kernel
+only once for each pair of dtypes of its first two tensors, and `gluon` to leave out all but Gluon's.
 """
 
 import json
@@ -58,17 +58,18 @@ def summary(kernel):
     }
 
 
-def compile_instead_of_launching(capability, only_gluon=False):
+def compile_instead_of_launching(capability, options=()):
     """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
     device._known[torch.device("meta")] = device.describe_card(capability, processors=132)
     compiled, sampled = {}, set()
 
     def compile_only(self, arguments):
-        if only_gluon:
-            if not self.kernel.is_gluon() or (kind := (self.kernel.fn, arguments[0].base.dtype)) in sampled:
-                return
-            sampled.add(kind)
+        tensors = [argument.base if hasattr(argument, "block_shape") else argument for argument in arguments[:2]]
+        kind = (self.kernel.fn, *(getattr(tensor, "dtype", None) for tensor in tensors))
+        if ("sample" in options and kind in sampled) or ("gluon" in options and not self.kernel.is_gluon()):
+            return
+        sampled.add(kind)
         kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
         compiled[kernel.hash] = kernel
 
@@ -199,8 +200,8 @@ def other_recipes(capability):
             gpuopt.mx_linear(x[:1].float(), weight[:33].float(), recipe=recipe)
 
 
-def main(capability, only_gluon):
-    compiled = compile_instead_of_launching(capability, only_gluon)
+def main(capability, options):
+    compiled = compile_instead_of_launching(capability, options)
     for recipe in ("mxfp8-folded", "mxfp8-exact"):
         train(recipe, 8192, 4096, 2048, bias=True)
     train("mxfp8-folded", 64, 128, 96, bias=True)
@@ -223,4 +224,4 @@ def main(capability, only_gluon):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:] == ["gluon"])
+    main(int(sys.argv[1]), sys.argv[2:])

@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 # Shared memory for one program in KiB, and the tensor-core instruction.
 CARDS = {80: (163, "mma.sync"), 89: (99, "mma.sync"), 90: (227, "wgmma"), 100: (227, "tcgen05"), 120: (99, "mma.sync")}
 ROOT = Path(__file__).parents[2]
-DEFINED = {name for path in ROOT.glob("gpuopt/**/*.py") for name in re.findall(r"def (\w+_kernel)\(", path.read_text())}
+SOURCE = "".join(path.read_text() for path in ROOT.glob("gpuopt/**/*.py"))
+DEFINED = set(re.findall(r"def ([a-z]\w*_kernel)\(", SOURCE))
 GLUON = {"fp8_kernel", "block_fp8_kernel", *(name for name in DEFINED if name.startswith("hopper_"))}
 
 
@@ -31,12 +32,11 @@ def compile_for(capability, *options):
 def test_compiles(capability):
     kernels = compile_for(capability)
     named = {name: [kernel for kernel in kernels if kernel["name"] == name] for name in {k["name"] for k in kernels}}
-    absent = GLUON if capability != 90 else set()
-    assert named.keys() == DEFINED - absent - ({"block_scaled_kernel"} if capability < 100 else set())
+    assert named.keys() == kernels_of(capability)
     assert any(kernel["fp8"] for kernel in kernels) == (capability >= 89)
     assert any(kernel["tma"] for kernel in named["tiled_matmul_kernel"]) == (capability >= 90)
     assert {kernel["tile"][0] for kernel in named["plain_fp8_kernel"]} == {64, 128}
-    for name in {"tiled_matmul_kernel", "hopper_matmul_kernel"} - absent:
+    for name in {"tiled_matmul_kernel", "hopper_matmul_kernel"} & named.keys():
         assert any(kernel["int8"] for kernel in named[name]), name
         for kernel in named[name]:
             assert all(("s32.s8.s8" in mma or "kind::i8" in mma) == kernel["int8"] for mma in kernel["mma"]), kernel
@@ -52,11 +52,24 @@ def test_compiles(capability):
     assert_each_suits(capability, kernels)
 
 
-def test_gluon_alone():
-    """Gluon's names move between Triton releases. This finds that out sooner than compiling every tile."""
-    kernels = compile_for(90, "gluon")
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 100])
+def test_a_sample_compiles(capability):
+    """What CI has time for."""
+    kernels = compile_for(capability, "sample")
+    assert {kernel["name"] for kernel in kernels} == kernels_of(capability)
+    assert_each_suits(capability, kernels)
+
+
+def test_a_sample_of_gluon_compiles():
+    """Gluon's names move between Triton releases."""
+    kernels = compile_for(90, "sample", "gluon")
     assert {kernel["name"] for kernel in kernels} == GLUON
     assert_each_suits(90, kernels)
+
+
+def kernels_of(capability):
+    return DEFINED - (GLUON if capability != 90 else set()) - ({"block_scaled_kernel"} if capability < 100 else set())
 
 
 def assert_each_suits(capability, kernels):
