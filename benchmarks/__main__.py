@@ -12,7 +12,7 @@ import torch._inductor.config
 import gpuopt
 from benchmarks import attention, bitnet, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.layers import HAS_TORCHAO
-from benchmarks.measure import Row
+from benchmarks.measure import Row, markdown
 from gpuopt.runtime.device import describe
 
 BENCHMARKS = {
@@ -55,10 +55,7 @@ def table(found: list[Row]) -> str:
     """The rows in Markdown, with aligned columns."""
     if not found:
         return "Skipped: it needs another card, or a package that is not installed."
-    cells = [list(found[0]), *([str(value) for value in row.values()] for row in found)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+    return markdown([list(found[0]), *([str(value) for value in row.values()] for row in found)])
 
 
 def main() -> None:

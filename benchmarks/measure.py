@@ -86,3 +86,10 @@ def random_matrix(rows: int, columns: int) -> torch.Tensor:
 
 def label(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def markdown(cells: list[list[str]]) -> str:
+    """A table with aligned columns. The first line of cells is its heading."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [cells[0], ["-" * width for width in widths], *cells[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -4,16 +4,12 @@ import argparse
 import importlib
 import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import torch
 from lessons import NAMES
 from lessons.results import Card, Lesson, Unavailable
 from lessons.table import describe
-
-# The lessons are timed by `benchmarks`, which is in the checkout and is not installed.
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 IMAGES = (".png", ".svg", ".pdf")
 

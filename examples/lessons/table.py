@@ -1,5 +1,6 @@
 """A lesson's results as Markdown."""
 
+from benchmarks.measure import markdown
 from lessons.results import Comparison, Lesson, Row
 
 
@@ -25,8 +26,5 @@ def describe(lesson: Lesson) -> str:
         return f"{heading}\n\nSkipped: {lesson.skipped}."
     cells = [["Work", "Method", "Time", "Speed", "Note"]]
     cells += [_cells(comparison, row) for comparison in lesson.comparisons for row in comparison.rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    table = [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells]
     uses = [f"- {path}: {use}" for path, use in lesson.used_in.items()]
-    return "\n".join([heading, "", *table, "", "In the library:", *uses])
+    return "\n".join([heading, "", markdown(cells), "", "In the library:", *uses])
