@@ -164,7 +164,7 @@ def _attend(function: Callable[..., Tensor], causal: bool, x: Tensor) -> Tensor:
 
 def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
-    card = describe(device)
+    gpu = describe(device)
     M, K, N = GPU_SIZES if device.type == "cuda" else _CPU_SIZES
     for format in FORMATS:
         yield f"quantize, {format}", partial(_check_format, device, (M // 4, K), format)
@@ -173,10 +173,10 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     recipes["mxfp8, E5M2 dY"] = Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
     for name, recipe in recipes.items():
         assert recipe.forward is not None
-        settled = replace(recipe, folded=choose_path(card, recipe, recipe.forward).arithmetic == "folded")
+        settled = replace(recipe, folded=choose_path(gpu, recipe, recipe.forward).arithmetic == "folded")
         limit = _quantizing_limit(recipe.forward[0])
-        yield f"{name}: {describe_paths(card, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
-    yield f"bitnet: {bitnet.choose_path(card)}", partial(_check_bit_linear, device, (M, K, N))
+        yield f"{name}: {describe_paths(gpu, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
+    yield f"bitnet: {bitnet.choose_path(gpu)}", partial(_check_bit_linear, device, (M, K, N))
     for format in PACKINGS:
         yield f"frozen, {format}", partial(_check_frozen, device, (16, K, N), format)
 

@@ -80,7 +80,7 @@ def _enter(tier, monkeypatch):
     where = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     if tier != "gpu":
         capability = {"ampere": 80, "blackwell": 100}.get(tier.partition("-")[2], 90)
-        monkeypatch.setitem(devices._known, where, devices.Device(capability, processors=2))
+        monkeypatch.setitem(devices._known, where, devices.Device(capability, sms=2))
     return where
 
 

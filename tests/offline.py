@@ -61,7 +61,7 @@ def summary(kernel):
 def compile_instead_of_launching(capability, options=()):
     """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
-    device._known[torch.device("meta")] = device.describe_card(capability, processors=132)
+    device._known[torch.device("meta")] = device.describe_gpu(capability, sms=132)
     compiled, sampled = {}, set()
 
     def compile_only(self, arguments):
@@ -123,9 +123,9 @@ def attentions(compiled):
     for tokens in (1, 16, 77, 1000):
         attend(tokens, 128)
     assert len(compiled) == count, "a new length compiled a new kernel"
-    card = device.describe(torch.device("meta"))
-    if card.gluon:
-        with mock.patch.dict(device._known, {torch.device("meta"): replace(card, gluon=False)}):
+    gpu = device.describe(torch.device("meta"))
+    if gpu.gluon:
+        with mock.patch.dict(device._known, {torch.device("meta"): replace(gpu, gluon=False)}):
             attend(4096, 64)
             attend(4096, 128)
 
@@ -162,7 +162,7 @@ def frozen_linears():
 
 def tiled_matmuls(capability):
     """Each config that the card can be given, with an epilogue and a split tail."""
-    card = device.describe(torch.device("meta"))
+    gpu = device.describe(torch.device("meta"))
     for configs, dtype in (
         (config.SIXTEEN_BIT, torch.bfloat16),
         (config.INT8, torch.int8),
@@ -171,15 +171,15 @@ def tiled_matmuls(capability):
     ):
         torch.set_float32_matmul_precision("high" if configs is config.TF32 else "highest")
         for tile in configs:
-            if (card.gluon or not tile.gluon) and (capability >= 90 or not tile.tma):
-                launcher.choose_matmul = lambda card, sizes, *_, tile=tile: config.choose_matmul(
-                    card, sizes, (tile,), True, True
+            if (gpu.gluon or not tile.gluon) and (capability >= 90 or not tile.tma):
+                launcher.choose_matmul = lambda gpu, sizes, *_, tile=tile: config.choose_matmul(
+                    gpu, sizes, (tile,), True, True
                 )
                 launcher._plan.cache_clear()
                 if dtype == torch.int8:
                     a, b = (torch.empty(rows, 65536, device="meta", dtype=dtype) for rows in (256, 512))
                     factors = leaf(256, 1, dtype=torch.float), leaf(1, dtype=torch.float)
-                    multiply(card, a, b.T, leaf(256, 512), leaf(512), factors=factors)
+                    multiply(gpu, a, b.T, leaf(256, 512), leaf(512), factors=factors)
                     continue
                 a, b, bias = (leaf(*shape, dtype=dtype) for shape in ((256, 65536), (512, 65536), (512,)))
                 gpuopt.matmul(a, b.T, bias, activation="gelu")

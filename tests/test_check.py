@@ -48,9 +48,9 @@ def test_bad_arguments(monkeypatch, capsys, arguments):
     assert code == 2 and "error:" in output
 
 
-@pytest.mark.parametrize("processors", [114, 132])
+@pytest.mark.parametrize("sms", [114, 132])
 @pytest.mark.parametrize("folded", [False, True])
-def test_its_sizes_reach_hoppers_own_kernels(processors, folded):
+def test_its_sizes_reach_hoppers_own_kernels(sms, folded):
     choose = pytest.importorskip("gpuopt.quant.matmul.launcher").choose_matmul
-    (M, K, N), card = GPU_SIZES, Device(90, processors, gluon=True)
+    (M, K, N), card = GPU_SIZES, Device(90, sms, gluon=True)
     assert all(choose(card, *sizes, torch.bfloat16, folded).gluon for sizes in ((M, N, K), (N, K, M)))

@@ -15,7 +15,7 @@ class Card:
     name: str
     device: torch.device
     capability: int  # 90 for sm_90
-    processors: int
+    sms: int
 
 
 @dataclass(frozen=True)

@@ -93,8 +93,8 @@ def compare_tiling(card: Card) -> Comparison:
 
 
 def compare_waves(card: Card) -> Comparison:
-    across = math.gcd(card.processors, 4)
-    M, N = card.processors // across * LARGE_TILE["TILE_M"], across * LARGE_TILE["TILE_N"]
+    across = math.gcd(card.sms, 4)
+    M, N = card.sms // across * LARGE_TILE["TILE_M"], across * LARGE_TILE["TILE_N"]
     a, b = (torch.randn(shape, device=card.device, dtype=torch.bfloat16) for shape in ((M + 1, WAVE_K), (WAVE_K, N)))
     works: dict[str, Work] = {
         "tiled, a full wave": partial(tiled, a[:M], b, LARGE_TILE),
@@ -108,8 +108,8 @@ def compare_waves(card: Card) -> Comparison:
         checked_error(name, out, true[: len(out)], 1e-2)
         checked_error(f"the last row of {name}", out[-1], true[len(out) - 1], 1e-2)  # too small a part to show above
     notes = {
-        "tiled, a full wave": f"{card.processors} tiles",
-        "tiled, one row more": f"{card.processors + across} tiles",
+        "tiled, a full wave": f"{card.sms} tiles",
+        "tiled, one row more": f"{card.sms + across} tiles",
     }
     return Comparison(f"Waves, bf16 {label((M, N, WAVE_K))}", timed(works, notes))
 

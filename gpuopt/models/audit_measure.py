@@ -166,7 +166,7 @@ def _count_losses(lines: Tensor, stages: Stages, columns: bool, seed: Tensor) ->
         source = rules.rotate(source.unflatten(1, (-1, encoding.format.block)), lines.dtype).flatten(1)
     # The margin is for float32's rounding of a scale that is no power of two.
     beyond = source.abs() > values.abs() * (1 + 2**-20)
-    clipped = beyond & (rules.element_values(copy.data, element).abs() == element.largest)
+    clipped = beyond & (rules.element_values(copy.data, element).abs() == element.max_value)
     if stages.read.folded and not encoding.folded:  # MXFP4 is folded after its cast
         copy = expand(device, copy, stages.read)
         values = copy.data if stages.read.decoded else reference.values_of(copy)

@@ -147,7 +147,7 @@ def _pack_all(
     shared = {layer: max(largest[member] for member in group) for group in groups for layer in group}
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None
-        yield layer, pack(matrix_of(layer), packing, largest=size)
+        yield layer, pack(matrix_of(layer), packing, amax=size)
 
 
 def fused_when_served(layers: Linears) -> list[list[Any]]:

@@ -16,7 +16,7 @@ class Element:
     mantissa_bits: int
     min_exponent: int  # of the smallest normal value
     max_exponent: int
-    largest: float
+    max_value: float
     per_byte: int = 1
 
 
@@ -52,9 +52,9 @@ class Format:
         return self.scale is NV
 
 
-E4M3 = Element("e4m3", torch.float8_e4m3fn, mantissa_bits=3, min_exponent=-6, max_exponent=8, largest=448.0)
-E5M2 = Element("e5m2", torch.float8_e5m2, mantissa_bits=2, min_exponent=-14, max_exponent=15, largest=57344.0)
-E2M1 = Element("e2m1", torch.uint8, mantissa_bits=1, min_exponent=0, max_exponent=2, largest=6.0, per_byte=2)
+E4M3 = Element("e4m3", torch.float8_e4m3fn, mantissa_bits=3, min_exponent=-6, max_exponent=8, max_value=448.0)
+E5M2 = Element("e5m2", torch.float8_e5m2, mantissa_bits=2, min_exponent=-14, max_exponent=15, max_value=57344.0)
+E2M1 = Element("e2m1", torch.uint8, mantissa_bits=1, min_exponent=0, max_exponent=2, max_value=6.0, per_byte=2)
 
 MX = Scale("e8m0", torch.float8_e8m0fnu, ("up", "floor"))
 NV = Scale("e4m3", torch.float8_e4m3fn, ("nearest",))
@@ -75,7 +75,7 @@ FORMATS = {
 }
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
-NV_RANGE = E2M1.largest * E4M3.largest  # what a tensor's largest magnitude is scaled to
+NV_RANGE = E2M1.max_value * E4M3.max_value  # what a tensor's amax is scaled to
 FOLD_HEADROOM = E4M3.max_exponent - E2M1.max_exponent  # binades that a line's largest MXFP4 block moves up by
 # Bit i is set where the Hadamard transform negates element i of a block. The first 16 are TransformerEngine's.
 HADAMARD_SIGNS = 0x3A65D7E8

@@ -45,7 +45,7 @@ class Encoding:
 
     @property
     def header(self) -> int:
-        """Bytes before the block scales. They start with two float32: the tensor scale, and the largest magnitude."""
+        """Bytes before the block scales. They start with two float32: the tensor scale, and the amax."""
         return 16 if self.format.has_tensor_scale else 0
 
     def line_bytes(self, length: int) -> int:

@@ -16,7 +16,7 @@ class Device:
     """The facts that choose a path and a tile. Hashed by identity, which keeps cache look-ups cheap."""
 
     capability: int = 0  # 90 for sm_90; 0 where no kernel runs
-    processors: int = 0
+    sms: int = 0
     gluon: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Device:
 
     @property
     def shared_bytes(self) -> int:
-        """Shared memory that a processor's programs can use between them."""
+        """Shared memory that an SM's programs can use between them."""
         return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) * 1024
 
 
@@ -46,16 +46,16 @@ def triton_release() -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def describe_card(capability: int, processors: int) -> Device:
+def describe_gpu(capability: int, sms: int) -> Device:
     gluon = capability == 90 and _GLUON_RELEASES[0] <= triton_release() <= _GLUON_RELEASES[1]
-    return Device(capability, processors, gluon)
+    return Device(capability, sms, gluon)
 
 
 def _inspect(device: torch.device) -> Device:
     if device.type != "cuda" or torch.version.hip is not None or not HAS_TRITON:
         return Device()
-    card = torch.cuda.get_device_properties(device)
-    return describe_card(10 * card.major + card.minor, card.multi_processor_count)
+    gpu = torch.cuda.get_device_properties(device)
+    return describe_gpu(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
 
 
 _known: dict[torch.device, Device] = {}

@@ -1,4 +1,4 @@
-"""Describing tensors to TMA, the copy engine of Hopper and later cards."""
+"""Describing tensors to TMA, the copy engine of Hopper and later devices."""
 
 import threading
 from collections.abc import Callable, Sequence

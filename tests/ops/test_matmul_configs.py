@@ -35,7 +35,7 @@ def forced(request, device, monkeypatch):
                 sizes[0] * cdiv(sizes[1], tile.tile_m) * cdiv(sizes[2], tile.tile_n),
                 cdiv(sizes[3], tile.tile_k),
             )
-            tail, share = ((tiles - 1) % card.processors + 1) * split, cdiv(steps, 5)
+            tail, share = ((tiles - 1) % card.sms + 1) * split, cdiv(steps, 5)
             return tile, config.Schedule(tiles - tail, tail, cdiv(steps, share), share * tile.tile_k)
 
         monkeypatch.setattr(launcher, "choose_matmul", choose)

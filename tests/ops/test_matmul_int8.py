@@ -23,7 +23,7 @@ def test_ragged_edges(device, monkeypatch, tile, split):
         cases += [(8, 8, 32, torch.bfloat16), (648, 776, 1312, torch.bfloat16), (392, 520, 800, torch.float32)]
     for M, N, K, dtype in cases:
         tiles, small = -(-M // tile.tile_m) * -(-N // tile.tile_n), Device(card.capability, 5, card.gluon)
-        tail = ((tiles - 1) % small.processors + 1) * split
+        tail = ((tiles - 1) % small.sms + 1) * split
         schedule = config.Schedule(tiles - tail, tail, -(-K // 256), 256)
         monkeypatch.setattr(launcher, "choose_matmul", lambda *_, schedule=schedule: (tile, schedule))
         a, b = (torch.randint(-128, 128, (rows, K), dtype=torch.int8, device=device) for rows in (M, N))
@@ -35,7 +35,7 @@ def test_ragged_edges(device, monkeypatch, tile, split):
         assert_product(outs[0], a * factors[0].double(), b * factors[1].double(), bias)
 
 
-@pytest.mark.parametrize("processors", [114, 132])
-def test_the_self_check_reaches_hoppers_own_kernel(processors):
+@pytest.mark.parametrize("sms", [114, 132])
+def test_the_self_check_reaches_hoppers_own_kernel(sms):
     M, K, N = GPU_SIZES
-    assert config.choose_matmul(Device(90, processors, gluon=True), (1, M, N, K), config.INT8, True, True)[0].gluon
+    assert config.choose_matmul(Device(90, sms, gluon=True), (1, M, N, K), config.INT8, True, True)[0].gluon

@@ -28,7 +28,7 @@ def activate(x: tl.tensor, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def pull_back(dy: tl.tensor, x: tl.tensor, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
+def activate_backward(dy: tl.tensor, x: tl.tensor, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.tensor:
     """The gradient of x."""
     if KIND == "relu":
         dx = tl.where(x <= 0.0, 0.0, dy)

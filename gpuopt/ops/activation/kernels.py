@@ -1,9 +1,9 @@
-"""The activation kernels. They are bound by memory, so tiles are small and many are in flight on each processor."""
+"""The activation kernels. They are bound by memory, so tiles are small and many are in flight on each SM."""
 
 import triton
 import triton.language as tl
 
-from gpuopt.ops.activation.formulas import activate, pull_back
+from gpuopt.ops.activation.formulas import activate, activate_backward
 from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 
@@ -77,7 +77,7 @@ def activation_backward_kernel(
                 factor = load_tile(up, up_strides, rows, columns, present)
                 tl.store(dup + places, grad * activate(values, KIND, PRECISE), present)
                 grad *= factor
-            grad = pull_back(grad, values, KIND, PRECISE)
+            grad = activate_backward(grad, values, KIND, PRECISE)
             tl.store(dx + places, grad, present)
         sums += grad
     if partial_sums is not None:

@@ -31,7 +31,7 @@ def run(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> Outputs
     return outputs
 
 
-def pull_back(device: Device, *arguments: Any) -> None:
+def backward_into(device: Device, *arguments: Any) -> None:
     """The backward pass, into tensors that the caller has allocated."""
     (launcher.backward if device.has_kernels else reference.backward)(device, *arguments)
 
@@ -52,7 +52,7 @@ def _allocate_backward(
 
 def run_backward(dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool) -> Outputs:
     grads, device = _allocate_backward(dy, x, up, bias, kind, bias_grad), describe(x.device)
-    pull_back(device, kind, dy, x, up, bias, *grads)
+    backward_into(device, kind, dy, x, up, bias, *grads)
     return grads
 
 

@@ -42,12 +42,12 @@ def backward(
 ) -> None:
     grad = dy.float().contiguous()
     if kind is not None and x is not None and dx is not None:
-        activate, pull_back = ACTIVATIONS[kind]
+        activate, activate_backward = ACTIVATIONS[kind]
         x = _biased(x, bias)
         if up is not None and dup is not None:
             dup.copy_(grad * activate(x))
             grad = grad * up
-        grad = pull_back(grad, x)
+        grad = activate_backward(grad, x)
         dx.copy_(grad)
     if dbias is not None:
         dbias.copy_(grad.sum_to_size(dbias.shape))

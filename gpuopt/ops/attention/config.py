@@ -62,7 +62,7 @@ PLAIN_HOPPER = {
     128: Tilings(Tiling(128, 128, 8, 3, tma=True), Tiling(128, 64, 8, 3, tma=True), Tiling(128, 64, 8, 3, tma=True)),
     256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3, tma=True), Tiling(64, 64, 8, 2, tma=True)),
 }
-# These fit in 99 KiB of shared memory, and so on every card.
+# These fit in 99 KiB of shared memory, and so on every device.
 SMALL = {
     64: Tilings(Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3)),
     128: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3)),
@@ -76,10 +76,10 @@ FLOAT32 = {
 
 
 def choose_tilings(device: Device, sizes: Sizes, width: int, itemsize: int) -> Tilings:
-    notes = 2 * sizes.batches * sizes.heads * round_up(sizes.queries, 128)  # Gluon's kernel reads them as one line
+    stats = 2 * sizes.batches * sizes.heads * round_up(sizes.queries, 128)  # Gluon's kernel reads them as one line
     if itemsize == 4:
         table = FLOAT32
-    elif device.gluon and width <= max(HOPPER) and notes <= LARGEST_SIZE:
+    elif device.gluon and width <= max(HOPPER) and stats <= LARGEST_SIZE:
         table = HOPPER
     else:
         table = PLAIN_HOPPER if device.capability == 90 else SMALL
@@ -87,7 +87,7 @@ def choose_tilings(device: Device, sizes: Sizes, width: int, itemsize: int) -> T
 
 
 def choose_parts(device: Device, sizes: Sizes) -> int:
-    """Into how many parts to cut each group of heads, where its keys' gradients alone would leave the card idle."""
+    """Into how many parts to cut each group of heads, where its keys' gradients alone would leave the device idle."""
     tiles = sizes.batches * sizes.heads // sizes.group * cdiv(sizes.keys, 128)
-    enough = cdiv(3 * device.processors, 2 * tiles)
+    enough = cdiv(3 * device.sms, 2 * tiles)
     return next(parts for parts in range(min(enough, sizes.group), sizes.group + 1) if sizes.group % parts == 0)

@@ -47,8 +47,8 @@ def _attend(
         scores = warpgroup_mma_wait(0, deps=(hopper.start_scores(query, hopper.receive(k, count)),))
         release(k[0], count)
         scores = hopper.hide_keys(scores, rows, last, keys, CAUSAL)
-        largest = gl.maximum(gl.max(scores, 1), LOWEST)
-        weights = weigh(scores, largest[:, None], scale)
+        row_max = gl.maximum(gl.max(scores, 1), LOWEST)
+        weights = weigh(scores, row_max[:, None], scale)
         total, operand, result = gl.sum(weights, 1), hopper.as_operand(weights, v[1]), hopper.zeros(PADDED)
         for _step in range(last):
             # This step's scores and the product of the step before are queued together.
@@ -56,8 +56,8 @@ def _attend(
             product = warpgroup_mma(operand, hopper.receive(v, count), result, is_async=True)
             scores = warpgroup_mma_wait(1, deps=(pending,))
             release(k[0], count + 1)
-            before, largest = largest, gl.maximum(largest, gl.max(scores, 1))
-            weights, decay = weigh(scores, largest[:, None], scale), weigh(before, largest, scale)
+            before, row_max = row_max, gl.maximum(row_max, gl.max(scores, 1))
+            weights, decay = weigh(scores, row_max[:, None], scale), weigh(before, row_max, scale)
             total = total * decay + gl.sum(weights, 1)
             result, operand = warpgroup_mma_wait(0, deps=(product, operand))
             release(v[0], count)
@@ -68,8 +68,8 @@ def _attend(
         release(v[0], count)
         count += 1
         hopper.store_half(result * hopper.by_row(1.0 / total, PADDED), outputs[0], (batch, head, first), queries, WIDTH)
-        levels = outputs[1] + (batch * heads + head).to(gl.int64) * queries
-        gl.store(levels + rows, to_logsumexp(largest, total, scale), rows < queries)
+        lses = outputs[1] + (batch * heads + head).to(gl.int64) * queries
+        gl.store(lses + rows, to_logsumexp(row_max, total, scale), rows < queries)
 
 
 @jit(do_not_specialize=["batches", "heads", "group", "queries", "keys"])

@@ -11,8 +11,8 @@ from gpuopt.runtime.warpgroup import mma_layout
 @jit
 def _load(sources: gl.tuple, feeds: gl.tuple, sizes: gl.tuple, CAUSAL: gl.constexpr) -> None:
     batches, heads, share, parts, queries, keys, rounded = sizes
-    q, k, v, dy, notes = sources
-    ring, q_slots, dy_slots, levels, means = feeds[2]
+    q, k, v, dy, stats = sources
+    ring, q_slots, dy_slots, lses, means = feeds[2]
     STEP: gl.constexpr = q_slots.shape[3]
     tiles, count = gl.cdiv(keys, TILE), 0
     for turn in range(hopper.count_turns(batches * (heads // share) * tiles, CAUSAL)):
@@ -20,13 +20,13 @@ def _load(sources: gl.tuple, feeds: gl.tuple, sizes: gl.tuple, CAUSAL: gl.conste
         hopper.send_tile(k, feeds[0], turn, batch, part // parts, tile)
         hopper.send_tile(v, feeds[1], turn, batch, part // parts, tile)
         for head in range(part * share, part * share + share):
-            noted = 2 * (batch * heads + head) * rounded
+            head_stats = 2 * (batch * heads + head) * rounded
             for row in range(tile * TILE if CAUSAL else 0, queries, STEP):
-                loaded = claim(ring, count, q.block_type.nbytes + dy.block_type.nbytes + 2 * notes.block_type.nbytes)
+                loaded = claim(ring, count, q.block_type.nbytes + dy.block_type.nbytes + 2 * stats.block_type.nbytes)
                 tma_load(q, [batch, head, row, 0], loaded, slot(q_slots, count))
                 tma_load(dy, [batch, head, row, 0], loaded, slot(dy_slots, count))
-                tma_load(notes, [noted + row], loaded, slot(levels, count))
-                tma_load(notes, [noted + rounded + row], loaded, slot(means, count))
+                tma_load(stats, [head_stats + row], loaded, slot(lses, count))
+                tma_load(stats, [head_stats + rounded + row], loaded, slot(means, count))
                 count += 1
 
 
@@ -34,18 +34,18 @@ def _load(sources: gl.tuple, feeds: gl.tuple, sizes: gl.tuple, CAUSAL: gl.conste
 def _step(grads: gl.tuple, held: gl.tuple, stream: gl.tuple, count: gl.tensor, ahead: gl.tensor) -> gl.tuple:
     """Add a step of queries to both gradients. `ahead` is how far the keys start past them, if a mask is needed."""
     key, value, scale = held
-    ring, q_slots, dy_slots, levels, means = stream
+    ring, q_slots, dy_slots, lses, means = stream
     STEP: gl.constexpr = q_slots.shape[3]
     COLUMNS: gl.constexpr = gl.SliceLayout(0, mma_layout(STEP))
     await_slot(ring, count)
     query, grad = hopper.as_matrix(slot(q_slots, count)), hopper.as_matrix(slot(dy_slots, count))
     pending, pending_grad = hopper.start_scores(key, query), hopper.start_scores(value, grad)
-    level = slot(levels, count).load(COLUMNS)
+    lse = slot(lses, count).load(COLUMNS)
     scores = warpgroup_mma_wait(1, deps=(pending,))
     if ahead is not None:
         seen = (ahead + hopper.row_indices(STEP))[:, None] <= hopper.column_indices(STEP)[None, :]
         scores = gl.where(seen, scores, -float("inf"))
-    weights = weigh(scores, level[None, :], scale)
+    weights = weigh(scores, lse[None, :], scale)
     EARLY: gl.constexpr = STEP <= 64  # the values' product can then start at once, with registers to spare
     if EARLY:
         first = hopper.as_operand(weights, dy_slots)
@@ -102,7 +102,7 @@ def hopper_attention_key_grads_kernel(
     k: Descriptor,
     v: Descriptor,
     dy: Descriptor,
-    notes: Descriptor,
+    stats: Descriptor,
     dk: gl.tensor,
     dv: gl.tensor,
     batches: gl.tensor,
@@ -120,13 +120,13 @@ def hopper_attention_key_grads_kernel(
     VALUE_WIDTH: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """Read q, k, v, dy and the notes; write the gradients of the keys and values. Scores are transposed."""
+    """Read q, k, v, dy and the stats; write the gradients of the keys and values. Scores are transposed."""
     stream = (
         make_ring(STAGES),
         make_buffers(q, STAGES),
         make_buffers(dy, STAGES),
-        make_buffers(notes, STAGES),
-        make_buffers(notes, STAGES),
+        make_buffers(stats, STAGES),
+        make_buffers(stats, STAGES),
     )
     feeds = (hopper.make_tile_feed(k), hopper.make_tile_feed(v), stream)
     sizes, outputs = (
@@ -137,7 +137,7 @@ def hopper_attention_key_grads_kernel(
         [
             (_differentiate, (feeds, outputs, sizes, scale, 0, CAUSAL, KEY_WIDTH, VALUE_WIDTH)),
             (_differentiate, (feeds, outputs, sizes, scale, 1, CAUSAL, KEY_WIDTH, VALUE_WIDTH)),
-            (_load, ((q, k, v, dy, notes), feeds, sizes, CAUSAL)),
+            (_load, ((q, k, v, dy, stats), feeds, sizes, CAUSAL)),
         ],
         [4, 1],
         [240, 24],

@@ -35,14 +35,14 @@ def _step(
     CAUSAL: gl.constexpr,
 ) -> gl.tensor:
     """Add a step of keys to the gradient. `edge` is None, or in a tile's last step the rows, step and keys."""
-    query, grad, level, mean, scale = held
+    query, grad, lse, mean, scale = held
     key = hopper.receive(feeds[1], count)
     pending = hopper.start_scores(query, key)
     pending_grad = hopper.start_scores(grad, hopper.receive(feeds[2], count + turn + 1))
     scores = warpgroup_mma_wait(1, deps=(pending,))
     if edge is not None:
         scores = hopper.hide_keys(scores, edge[0], edge[1], edge[2], CAUSAL)
-    weights = weigh(scores, level[:, None], scale)
+    weights = weigh(scores, lse[:, None], scale)
     weight_grads = warpgroup_mma_wait(0, deps=(pending_grad,))
     release(feeds[2][0], count + turn + 1)
     if edge is not None:
@@ -64,24 +64,24 @@ def _differentiate(
     WIDTH: gl.constexpr,
 ) -> None:
     batches, heads, _, queries, keys = sizes
-    logsumexp, notes, rounded, dq = tensors
+    logsumexp, stats, rounded, dq = tensors
     LAYOUT: gl.constexpr = mma_layout(feeds[2][1].shape[4])
     tiles, count = gl.cdiv(queries, TILE), 0
     for turn in range(hopper.count_turns(batches * heads * tiles, CAUSAL)):
         batch, head, tile = hopper.place(turn, heads, tiles, CAUSAL)
         first, last = tile * TILE + SIDE * HALF, hopper.last_key_step(tile, keys, CAUSAL)
         index, rows = (batch * heads + head).to(gl.int64), first + hopper.row_indices(TILE)
-        level = gl.load(logsumexp + index * queries + rows, rows < queries, 0.0)
+        lse = gl.load(logsumexp + index * queries + rows, rows < queries, 0.0)
         out = hopper.receive(feeds[2], count + turn).slice(SIDE * HALF, HALF).load(LAYOUT)
         grad = hopper.receive_half(feeds[3], turn, SIDE)
         mean = gl.sum(out.to(gl.float32) * grad.load(LAYOUT).to(gl.float32), 1)
-        mean = gl.convert_layout(mean, level.type.layout, assert_trivial=True)
+        mean = gl.convert_layout(mean, lse.type.layout, assert_trivial=True)
         fence_async_shared()  # no product has waited for these loads, and TMA is about to overwrite the slot
         release(feeds[2][0], count + turn)
-        gl.store(notes + 2 * index * rounded + rows, level)
-        gl.store(notes + (2 * index + 1) * rounded + rows, mean)
+        gl.store(stats + 2 * index * rounded + rows, lse)
+        gl.store(stats + (2 * index + 1) * rounded + rows, mean)
 
-        held = (hopper.receive_half(feeds[0], turn, SIDE), grad, level, mean, scale)
+        held = (hopper.receive_half(feeds[0], turn, SIDE), grad, lse, mean, scale)
         result = hopper.zeros(feeds[1][1].shape[4])
         for _whole in range(last):
             result = _step(result, held, feeds, count, turn, None, CAUSAL)
@@ -99,7 +99,7 @@ def hopper_attention_query_grad_kernel(
     dy: Descriptor,
     out: Descriptor,
     logsumexp: gl.tensor,
-    notes: gl.tensor,
+    stats: gl.tensor,
     dq: gl.tensor,
     batches: gl.tensor,
     heads: gl.tensor,
@@ -114,14 +114,14 @@ def hopper_attention_query_grad_kernel(
     VALUE_WIDTH: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """Read q, k, v, dy, the results and the logsumexps; write the queries' gradient and the notes."""
+    """Read q, k, v, dy, the results and the logsumexps; write the queries' gradient and the stats."""
     feeds = (
         hopper.make_tile_feed(q),
         hopper.make_feed(k, STAGES),
         hopper.make_feed(v, STAGES),
         hopper.make_tile_feed(dy),
     )
-    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, notes, rounded, (dq, dq_strides))
+    sizes, tensors = (batches, heads, group, queries, keys), (logsumexp, stats, rounded, (dq, dq_strides))
     gl.warp_specialize(
         [
             (_differentiate, (feeds, tensors, sizes, scale, 0, CAUSAL, KEY_WIDTH)),

@@ -1,4 +1,4 @@
-"""Attention in plain Triton, for every card, dtype and head size that Hopper's kernels do not serve.
+"""Attention in plain Triton, for every device, dtype and head size that Hopper's kernels do not serve.
 
 Backward is two kernels, so that no sum needs atomics and every run gives the same bits. That takes seven products,
 where one kernel would take five.
@@ -80,21 +80,21 @@ def attention_kernel(
     query = load_tokens(q, q_strides, here, queries, TILE, KEY_WIDTH)
     whole, steps, seen = _key_steps(tile, keys, CAUSAL, TILE, STEP)
 
-    largest, total = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
+    row_max, total = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
     result = tl.zeros((TILE, padded(VALUE_WIDTH)), tl.float32)
     for step in range(steps):
         scores = _dot(query, load_tokens(k, k_strides, (batch, shared, step), keys, STEP, KEY_WIDTH).T)
         if step >= whole:
             scores = _hide_keys(scores, seen - step * STEP)
-        before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
-        weights, decay = weigh(scores, largest[:, None], scale), weigh(before, largest, scale)
+        before, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
+        weights, decay = weigh(scores, row_max[:, None], scale), weigh(before, row_max, scale)
         total = total * decay + tl.sum(weights, 1)
         value = load_tokens(v, v_strides, (batch, shared, step), keys, STEP, VALUE_WIDTH)
         result = _dot(weights, value, result * decay[:, None])
 
     store_tokens(result * (1.0 / total)[:, None], out, out_strides, here, queries, VALUE_WIDTH)
     rows, index = tile * TILE + tl.arange(0, TILE), (batch * heads + head).to(tl.int64)
-    tl.store(logsumexp + index * queries + rows, to_logsumexp(largest, total, scale), rows < queries)
+    tl.store(logsumexp + index * queries + rows, to_logsumexp(row_max, total, scale), rows < queries)
 
 
 @triton.jit(do_not_specialize=["batches", "heads", "group", "queries", "keys"])
@@ -105,7 +105,7 @@ def attention_query_grad_kernel(
     dy: tl.tensor,
     out: tl.tensor,
     logsumexp: tl.tensor,
-    notes: tl.tensor,
+    stats: tl.tensor,
     dq: tl.tensor,
     batches: tl.tensor,
     heads: tl.tensor,
@@ -126,9 +126,9 @@ def attention_query_grad_kernel(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Read a tile of queries and what it saw, and work its probabilities out again; write its gradient and its notes.
+    """Read a tile of queries and what it saw, and work its probabilities out again; write its gradient and its stats.
 
-    The notes are each row's logsumexp and the mean of its probabilities' gradients, which is `out . dy`. They are
+    The stats are each row's logsumexp and the mean of its probabilities' gradients, which is `out . dy`. They are
     [batch, head, 2, rounded], with zeros past the last query, so that the next kernel needs no mask.
     """
     tiles = rounded // TILE
@@ -141,9 +141,9 @@ def attention_query_grad_kernel(
         grad.to(tl.float32) * load_tokens(out, out_strides, here, queries, TILE, VALUE_WIDTH).to(tl.float32), 1
     )
     rows = tile * TILE + tl.arange(0, TILE)
-    level = tl.load(logsumexp + index * queries + rows, rows < queries, 0.0)
-    tl.store(notes + 2 * index * rounded + rows, level)
-    tl.store(notes + (2 * index + 1) * rounded + rows, mean)
+    lse = tl.load(logsumexp + index * queries + rows, rows < queries, 0.0)
+    tl.store(stats + 2 * index * rounded + rows, lse)
+    tl.store(stats + (2 * index + 1) * rounded + rows, mean)
     whole, steps, seen = _key_steps(tile, keys, CAUSAL, TILE, STEP)
 
     result = tl.zeros((TILE, padded(KEY_WIDTH)), tl.float32)
@@ -153,7 +153,7 @@ def attention_query_grad_kernel(
         scores = _dot(query, key.T)
         if step >= whole:
             scores = _hide_keys(scores, seen - step * STEP)
-        weights = weigh(scores, level[:, None], scale)
+        weights = weigh(scores, lse[:, None], scale)
         result = _dot(weights * (_dot(grad, value.T) - mean[:, None]), key, result)
     store_tokens(result * scale, dq, dq_strides, here, queries, KEY_WIDTH)
 
@@ -164,7 +164,7 @@ def attention_key_grads_kernel(
     k: tl.tensor,
     v: tl.tensor,
     dy: tl.tensor,
-    notes: tl.tensor,
+    stats: tl.tensor,
     dk: tl.tensor,
     dv: tl.tensor,
     batches: tl.tensor,
@@ -202,15 +202,15 @@ def attention_key_grads_kernel(
     key_grad = tl.zeros((TILE, padded(KEY_WIDTH)), tl.float32)
     value_grad = tl.zeros((TILE, padded(VALUE_WIDTH)), tl.float32)
     for head in range(part * share, part * share + share):
-        noted = notes + 2 * (batch * heads + head).to(tl.int64) * rounded + columns
+        head_stats = stats + 2 * (batch * heads + head).to(tl.int64) * rounded + columns
         for step in range(first, tl.cdiv(queries, STEP)):
             query = load_tokens(q, q_strides, (batch, head, step), queries, STEP, KEY_WIDTH)
             grad = load_tokens(dy, dy_strides, (batch, head, step), queries, STEP, VALUE_WIDTH)
-            level, mean = tl.load(noted + step * STEP), tl.load(noted + rounded + step * STEP)
+            lse, mean = tl.load(head_stats + step * STEP), tl.load(head_stats + rounded + step * STEP)
             scores = _dot(key, query.T)
             if CAUSAL and step * STEP < (tile + 1) * TILE:
                 scores = tl.where((rows - step * STEP)[:, None] <= columns[None, :], scores, -float("inf"))
-            weights = weigh(scores, level[None, :], scale)
+            weights = weigh(scores, lse[None, :], scale)
             value_grad = _dot(weights, grad, value_grad)
             key_grad = _dot(weights * (_dot(value, grad.T) - mean[None, :]), query, key_grad)
     store_tokens(key_grad * scale, dk, dk_strides, (batch, part, tile), keys, KEY_WIDTH)

@@ -75,7 +75,7 @@ def _launch(
     scalars = (*problem.sizes, problem.scale, *more, *strides, *(layout.strides[:3] for layout in writes))
     key_width, value_width = problem.widths
     constants = dict(tiling.constants(), CAUSAL=problem.causal, KEY_WIDTH=key_width, VALUE_WIDTH=value_width)
-    programs = min(cdiv(tiles, 2 if problem.causal else 1), device.processors) if tiling.gluon else tiles
+    programs = min(cdiv(tiles, 2 if problem.causal else 1), device.sms) if tiling.gluon else tiles
     return Launch(kernel, programs, scalars, constants, descriptors)
 
 
@@ -90,7 +90,7 @@ def _plan_forward(device: Device, problem: _Problem) -> Launch:
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_backward(device: Device, problem: _Problem) -> tuple[Launch, Launch, int]:
-    """The two launches, and how many notes pass between them."""
+    """The two launches, and how many stats pass between them."""
     sizes, (q, k, v, dy, out, dq, dk, dv) = problem.sizes, problem.layouts
     _, first, second = choose_tilings(device, sizes, max(problem.widths), problem.dtype.itemsize)
     rounded = round_up(sizes.queries, math.lcm(first.tile, second.step))
@@ -103,8 +103,8 @@ def _plan_backward(device: Device, problem: _Problem) -> tuple[Launch, Launch, i
     tiles, more = sizes.batches * dk.shape[1] * cdiv(sizes.keys, second.tile), (rounded, dk.shape[1] // k.shape[1])
     key_grads = _launch(device, problem, _kernels(second.gluon)[2], second, tiles, reads, [dk, dv], more)
     if second.gluon:
-        notes = describer(torch.float32, (2 * rows,), (1,), (second.step,), True)
-        key_grads.descriptors = [*key_grads.descriptors, notes]
+        stats = describer(torch.float32, (2 * rows,), (1,), (second.step,), True)
+        key_grads.descriptors = [*key_grads.descriptors, stats]
     return query_grad, key_grads, 2 * rows
 
 
@@ -129,9 +129,9 @@ def backward(device: Device, causal: bool, scale: float, inputs: Sequence[Tensor
     if parts > 1:
         dk, dv = (empty(x, (len(x), x.shape[1] * parts, *x.shape[2:]), torch.float32) for x in (k, v))
     query_grad, key_grads, count = _plan_backward(device, _problem((q, k, v, dy, out, dq, dk, dv), causal, scale))
-    notes = empty(q, (count,), torch.float32)
-    query_grad(q, k, v, dy, out, logsumexp, notes, dq)
-    key_grads(q, k, v, dy, notes, dk, dv)
+    stats = empty(q, (count,), torch.float32)
+    query_grad(q, k, v, dy, out, logsumexp, stats, dq)
+    key_grads(q, k, v, dy, stats, dk, dv)
     if parts > 1:
         for grad, sums in zip(grads[1:], (dk, dv), strict=True):
             grad.copy_(sums.unflatten(1, (-1, parts)).sum(2))

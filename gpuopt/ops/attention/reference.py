@@ -45,11 +45,11 @@ def _blocks(q: Tensor, k: Tensor, causal: bool) -> Iterator[tuple[slice, slice, 
 def forward(device: Device, causal: bool, scale: float, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     q, (k, v), (out, logsumexp) = inputs[0], map(_dense, inputs[1:]), outputs
     for rows, seen, scores in _blocks(q, k, causal):
-        largest = scores.amax(3, keepdim=True)
-        weights = scores.sub_(largest).mul_(scale).exp_()
+        row_max = scores.amax(3, keepdim=True)
+        weights = scores.sub_(row_max).mul_(scale).exp_()
         total = weights.sum(3, keepdim=True)
         _write(out, rows, _product(weights, v[:, :, seen]) / total)
-        _write(logsumexp, rows, largest + total.log() / scale)
+        _write(logsumexp, rows, row_max + total.log() / scale)
 
 
 def backward(device: Device, causal: bool, scale: float, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:

@@ -67,7 +67,7 @@ def cross_entropy_kernel(
         known = (label >= 0) & (label < classes)
         picked = _capped(tl.load(row + label, known, 0.0), cap, PRECISE)[0]
         # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
-        largest = tl.full((), LOWEST, tl.float32)
+        row_max = tl.full((), LOWEST, tl.float32)
         powers, sums = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
         for j in range(tiles):
             pointers, stored = _addresses(row, j, pitch, WIDTH)
@@ -76,11 +76,11 @@ def cross_entropy_kernel(
             if smoothing is not None:
                 sums += tl.where(real, values - picked, 0.0)
             values = tl.where(real, values, float("-inf"))
-            raised = tl.maximum(largest, tl.max(values, 0))
-            powers = powers * exp(largest - raised, PRECISE) + exp(values - raised, PRECISE)
-            largest = raised
+            raised = tl.maximum(row_max, tl.max(values, 0))
+            powers = powers * exp(row_max - raised, PRECISE) + exp(values - raised, PRECISE)
+            row_max = raised
         total = tl.where(known, tl.sum(powers, 0), float("nan"))
-        loss, floor, peak = tl.log(total) + (largest - picked), 0.0, 1.0
+        loss, floor, peak = tl.log(total) + (row_max - picked), 0.0, 1.0
         if smoothing is not None:
             floor, peak = tl.div_rn(smoothing, classes.to(tl.float32)), 1.0 - smoothing
             loss -= floor * tl.sum(sums, 0)
@@ -93,7 +93,7 @@ def cross_entropy_kernel(
                 pointers, stored = _addresses(row, j, pitch, WIDTH)
                 values, slope = _capped(tl.load(pointers, stored, 0.0, eviction_policy="evict_first"), cap, PRECISE)
                 hit = lanes == tl.where(label // WIDTH == j, label % WIDTH, -1).to(tl.int32)
-                grad = (exp(values - largest, PRECISE) * share - tl.where(hit, peak + floor, floor)) * (slope * scale)
+                grad = (exp(values - row_max, PRECISE) * share - tl.where(hit, peak + floor, floor)) * (slope * scale)
                 grad = tl.where(lanes < remaining(j, classes, WIDTH), grad, 0.0)
                 tl.store(pointers, grad, stored, eviction_policy="evict_first")
 

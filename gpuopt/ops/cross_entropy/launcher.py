@@ -15,7 +15,7 @@ _FLAT = Tile(1, 2048, warps=4)
 
 
 def choose_tile(pitch: int) -> Tile:
-    """The part of a row that a program holds. The widest rows get a processor each, so that they stay cached."""
+    """The part of a row that a program holds. The widest rows get an SM each, so that they stay cached."""
     if pitch > 65536:
         return PART_OF_A_ROW
     return Tile(1, 8192, warps=16) if pitch > 8192 else _FLAT

@@ -23,7 +23,7 @@ class MatmulConfig:
     def constants(self) -> dict[str, int]:
         """What the kernel is launched with."""
         if self.gluon:
-            # 168 registers for each of 12 warps fill a processor; the kernel then moves the loader's to the others.
+            # 168 registers for each of 12 warps fill an SM; the kernel then moves the loader's to the others.
             return dict(STAGES=self.stages, num_warps=self.warps, maxnreg=168)
         tile = dict(TILE_M=self.tile_m, TILE_N=self.tile_n, TILE_K=self.tile_k)
         return dict(tile, num_warps=self.warps, num_stages=self.stages)
@@ -62,27 +62,27 @@ FLOAT32 = (
 )
 
 # In microseconds on an H100. Only their ratios matter.
-_MULTIPLY_ADD = 3.5e-7  # on one processor
+_MULTIPLY_ADD = 3.5e-7  # on one SM
 _UNIT = 0.3  # starting and ending a unit
 _FINISH = 4.0  # the kernel that adds partial sums, before it reads any
 _PARTIAL_SUM = 2.8e-6  # writing one and reading it back
 
 
-def _schedules(config: MatmulConfig, tiles: int, K: int, processors: int) -> Iterator[Schedule]:
-    """No split, and the splits that spread a last, partly filled wave over more of the card or over a few waves."""
+def _schedules(config: MatmulConfig, tiles: int, K: int, sms: int) -> Iterator[Schedule]:
+    """No split, and the splits that spread a last, partly filled wave over more of the device or over a few waves."""
     yield Schedule(tiles, 0, 0, 0)
-    tail, steps = tiles % processors, cdiv(K, config.tile_k)
+    tail, steps = tiles % sms, cdiv(K, config.tile_k)
     for waves in (0.25, 0.5, 1, 2, 3, 4):
-        splits = min(int(waves * processors) // tail, steps) if tail else 0
+        splits = min(int(waves * sms) // tail, steps) if tail else 0
         if splits > 1:
             share = cdiv(steps, splits)
             yield Schedule(tiles - tail, tail, cdiv(steps, share), share * config.tile_k)
 
 
-def _time(config: MatmulConfig, schedule: Schedule, K: int, processors: int) -> float:
+def _time(config: MatmulConfig, schedule: Schedule, K: int, sms: int) -> float:
     def waves(units: int, length: int) -> float:
         steps = max(cdiv(length, config.tile_k), config.tile_n // 64 if config.gluon else 0)  # one to store each piece
-        return cdiv(units, processors) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
+        return cdiv(units, sms) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
 
     area, parts = config.tile_m * config.tile_n, schedule.tail * schedule.splits
     finish = _FINISH + parts * area * _PARTIAL_SUM if parts else 0.0
@@ -103,8 +103,6 @@ def choose_matmul(
         for config in configs
         if (device.gluon and loads_fit and stores_fit) or not config.gluon
         if (device.capability >= 90 and loads_fit) or not config.tma
-        for schedule in _schedules(
-            config, batch * cdiv(M, config.tile_m) * cdiv(N, config.tile_n), K, device.processors
-        )
+        for schedule in _schedules(config, batch * cdiv(M, config.tile_m) * cdiv(N, config.tile_n), K, device.sms)
     ]
-    return min(choices, key=lambda choice: _time(choice[0], choice[1], K, device.processors))
+    return min(choices, key=lambda choice: _time(choice[0], choice[1], K, device.sms))

@@ -1,4 +1,4 @@
-"""The matmul in plain Triton, for every card, dtype and layout that the Hopper kernel does not serve.
+"""The matmul in plain Triton, for every device, dtype and layout that the Hopper kernel does not serve.
 
 Strides are row, column, batch.
 """

@@ -95,7 +95,7 @@ def _hopper_launch(device: Device, problem: _Problem, config: MatmulConfig, sche
     )
     scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, schedule.units)
     constants = dict(config.constants(), PLAN=plan)
-    return Launch(hopper_matmul_kernel, min(schedule.units, device.processors), scalars, constants, descriptors)
+    return Launch(hopper_matmul_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
 
 
 def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -> Launch:

@@ -24,14 +24,14 @@ def _weighted(
 
 
 @triton.jit
-def inverse_of(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
+def rstd_of(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return tl.rsqrt(_mean(squares, width) + eps)
 
 
 @triton.jit
 def normalize(
     tile: tl.tensor,
-    inverse: tl.tensor,
+    row_rstd: tl.tensor,
     weight: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
@@ -40,7 +40,7 @@ def normalize(
     ROUND_FIRST: tl.constexpr,
 ) -> tl.tensor:
     """The result in float32, from a tile whose dtype in memory is SOURCE."""
-    normed = tile * inverse[:, None]
+    normed = tile * row_rstd[:, None]
     if ROUND_FIRST:
         normed = as_stored(normed, SOURCE)
     return _weighted(normed, weight, columns, width, OFFSET)
@@ -64,7 +64,7 @@ def rms_norm_kernel(
     weight: tl.tensor,
     y: tl.tensor,
     total: tl.tensor,
-    inverse_rms: tl.tensor,
+    rstd: tl.tensor,
     height: tl.int64,
     width: tl.int64,
     x_strides: tl.tuple,
@@ -90,7 +90,7 @@ def rms_norm_kernel(
         for j in range(tiles):
             part = _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
             squares += part * part
-    inverse = inverse_of(squares, width, eps)
+    row_rstd = rstd_of(squares, width, eps)
     SOURCE: tl.constexpr = (x if total is None else total).dtype.element_ty
 
     for j in range(tiles):
@@ -101,11 +101,11 @@ def rms_norm_kernel(
             tile = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
         places, present = offsets(rows, columns, width, 1), inside(rows, columns, height, width)
         tl.store(
-            y + places, normalize(tile, inverse, weight, columns[None, :], width, SOURCE, OFFSET, ROUND_FIRST), present
+            y + places, normalize(tile, row_rstd, weight, columns[None, :], width, SOURCE, OFFSET, ROUND_FIRST), present
         )
         if total is not None:
             tl.store(total + places, tile, present)
-    tl.store(inverse_rms + rows, inverse, rows < height)
+    tl.store(rstd + rows, row_rstd, rows < height)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -113,7 +113,7 @@ def rms_norm_overlap_kernel(
     dy: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    inverse_rms: tl.tensor,
+    rstd: tl.tensor,
     overlaps: tl.tensor,
     height: tl.int64,
     width: tl.int64,
@@ -125,13 +125,13 @@ def rms_norm_overlap_kernel(
 ) -> None:
     """Read rows too wide for the backward kernel to hold; write each one's mean of normalized x times its gradient."""
     rows = span(tl.program_id(0), HEIGHT)
-    inverse = tl.load(inverse_rms + rows, rows < height, 0.0)[:, None]
+    row_rstd = tl.load(rstd + rows, rows < height, 0.0)[:, None]
     products = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for j in range(tl.cdiv(width, WIDTH).to(tl.int32)):
         columns = span(j, WIDTH)
         present = inside(rows, columns, height, width)
         dnormed = _weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
-        products += load_tile(x, x_strides, rows, columns, present) * inverse * dnormed
+        products += load_tile(x, x_strides, rows, columns, present) * row_rstd * dnormed
     tl.store(overlaps + rows, _mean(products, width), rows < height)
 
 
@@ -151,7 +151,7 @@ def rms_norm_backward_kernel(
     dtotal: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    inverse_rms: tl.tensor,
+    rstd: tl.tensor,
     overlaps: tl.tensor,
     second_dy: tl.tensor,
     third_dy: tl.tensor,
@@ -180,14 +180,14 @@ def rms_norm_backward_kernel(
     for i in tl.range(band, tl.cdiv(height, HEIGHT).to(tl.int32), bands, num_stages=STAGES):
         rows = span(i, HEIGHT)
         present = inside(rows, columns, height, width)
-        inverse = tl.load(inverse_rms + rows, rows < height, 0.0)[:, None]
-        normed = load_tile(x, x_strides, rows, columns, present) * inverse
+        row_rstd = tl.load(rstd + rows, rows < height, 0.0)[:, None]
+        normed = load_tile(x, x_strides, rows, columns, present) * row_rstd
         grad = load_tile(dy, dy_strides, rows, columns, present)
         grad = _plus(_plus(grad, second_dy, rows, columns, width, present), third_dy, rows, columns, width, present)
         sums += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
         dnormed = _weighted(grad, weight, columns[None, :], width, OFFSET)
         overlap = _mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)
-        result = (dnormed - normed * overlap[:, None]) * inverse
+        result = (dnormed - normed * overlap[:, None]) * row_rstd
         if dtotal is not None:
             result += load_tile(dtotal, dtotal_strides, rows, columns, present)
         tl.store(dx + offsets(rows, columns, width, 1), result, present)

@@ -24,7 +24,7 @@ class LoopTile(Tile):
     """A tile of a kernel whose programs each take several."""
 
     stages: int = 1  # tiles in flight for each program; all but one wait in shared memory
-    residents: int = 1  # programs to launch for each processor, where the grid is persistent
+    residents: int = 1  # programs to launch for each SM, where the grid is persistent
 
 
 def choose_forward(device: Device, width: int) -> Tile:
@@ -69,13 +69,13 @@ def forward(
     weight: Tensor | None,
     y: Tensor,
     total: Tensor | None,
-    inverse_rms: Tensor,
+    rstd: Tensor,
 ) -> None:
     source, x_strides = strided(x, shape)
     residual, residual_strides = strided(residual, shape)
     dtypes = (x.dtype, y.dtype, None if residual is None else residual.dtype, None if weight is None else weight.dtype)
     launch = _plan_forward(device, shape, eps, offset, round_first, (x_strides, residual_strides), dtypes)
-    launch(source, residual, None if weight is None else weight.contiguous(), y, total, inverse_rms)
+    launch(source, residual, None if weight is None else weight.contiguous(), y, total, rstd)
 
 
 class _BackwardPlan(NamedTuple):
@@ -93,7 +93,7 @@ def _plan_backward(
     height, width = shape
     tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[:4] + dtypes[5:] if dtype is not None))
     down, across = cdiv(height, tile.height), cdiv(width, tile.width)
-    turns = max(cdiv(down, max(device.processors * tile.residents // max(across, 1), 1)), 1)
+    turns = max(cdiv(down, max(device.sms * tile.residents // max(across, 1), 1)), 1)
     bands = cdiv(down, turns)  # the fewest that finish in as many turns
     overlap = None
     if across > 1:
@@ -113,7 +113,7 @@ def backward(
     dtotal: Tensor | None,
     x: Tensor,
     weight: Tensor | None,
-    inverse_rms: Tensor,
+    rstd: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
     more: Sequence[Tensor],
@@ -125,12 +125,12 @@ def backward(
     dtypes = dtypes_of(dy, dtotal, x, weight, dweight, *more)
     plan = _plan_backward(device, shape, offset, round_first, strides, dtypes)
     # A saved-tensor hook may hand the row statistics back with other strides.
-    weight, inverse_rms = None if weight is None else weight.contiguous(), inverse_rms.contiguous()
+    weight, rstd = None if weight is None else weight.contiguous(), rstd.contiguous()
     overlaps = None
     if plan.overlap is not None:
         overlaps = empty(dx, shape[:1], torch.float32)
-        plan.overlap(sources[0], sources[2], weight, inverse_rms, overlaps)
+        plan.overlap(sources[0], sources[2], weight, rstd, overlaps)
     partial_sums = None if dweight is None else empty(dx, (plan.bands, shape[1]), torch.float32)
-    plan.write(*sources, weight, inverse_rms, overlaps, *(*more, None, None)[:2], dx, partial_sums)
+    plan.write(*sources, weight, rstd, overlaps, *(*more, None, None)[:2], dx, partial_sums)
     if dweight is not None:
         plan.finish_sums(partial_sums, dweight)

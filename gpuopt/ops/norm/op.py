@@ -47,9 +47,9 @@ def run(
     round_first: bool,
 ) -> Outputs:
     shape, device = _matrix_shape(x.shape, dims), describe(x.device)
-    y, total, inverse_rms = outputs = _outputs(x, residual, shape[0], dtype)
+    y, total, rstd = outputs = _outputs(x, residual, shape[0], dtype)
     forward = launcher.forward if device.has_kernels else reference.forward
-    forward(device, shape, eps, offset, round_first, x, residual, weight, y, total, inverse_rms)
+    forward(device, shape, eps, offset, round_first, x, residual, weight, y, total, rstd)
     return outputs
 
 
@@ -65,16 +65,16 @@ def _run_backward(
     dtotal: Tensor | None,
     x: Tensor,
     weight: Tensor | None,
-    inverse_rms: Tensor,
+    inverse_rms: Tensor,  # rstd, by the name that the released schema has
     weight_grad: bool,
     dims: int,
     offset: float,
     round_first: bool,
 ) -> Outputs:
-    return pull_back((dy, dtotal, x, weight, inverse_rms), weight_grad, dims, offset, round_first)
+    return backward_into((dy, dtotal, x, weight, inverse_rms), weight_grad, dims, offset, round_first)
 
 
-def pull_back(
+def backward_into(
     tensors: Sequence[Any], weight_grad: bool, dims: int, offset: float, round_first: bool, more: Sequence[Tensor] = ()
 ) -> Outputs:
     """The backward op on its `tensors`, where dy may have `more` parts."""

@@ -24,13 +24,13 @@ def forward(
     weight: Tensor | None,
     y: Tensor,
     total: Tensor | None,
-    inverse_rms: Tensor,
+    rstd: Tensor,
 ) -> None:
     if residual is not None and total is not None:
         x = total.copy_(x + residual)
     values = x.reshape(shape).float()
-    inverse_rms.copy_(torch.rsqrt(values.square().mean(1) + eps))
-    normed = values * inverse_rms[:, None]
+    rstd.copy_(torch.rsqrt(values.square().mean(1) + eps))
+    normed = values * rstd[:, None]
     y.view(shape).copy_(_weighted(normed.to(x.dtype) if round_first else normed, weight, offset))
 
 
@@ -43,14 +43,14 @@ def backward(
     dtotal: Tensor | None,
     x: Tensor,
     weight: Tensor | None,
-    inverse_rms: Tensor,
+    rstd: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
     more: Sequence[Tensor],
 ) -> None:
-    dy, inverse_rms = sum(more, dy).reshape(shape).float(), inverse_rms[:, None]
-    normed, dnormed = x.reshape(shape) * inverse_rms, _weighted(dy, weight, offset)
-    grad = (dnormed - normed * (dnormed * normed).mean(1, keepdim=True)) * inverse_rms
+    dy, rstd = sum(more, dy).reshape(shape).float(), rstd[:, None]
+    normed, dnormed = x.reshape(shape) * rstd, _weighted(dy, weight, offset)
+    grad = (dnormed - normed * (dnormed * normed).mean(1, keepdim=True)) * rstd
     dx.view(shape).copy_(grad if dtotal is None else grad + dtotal.reshape(shape))
     if dweight is not None:
         dweight.view(shape[1]).copy_((dy * (normed.to(x.dtype) if round_first else normed)).sum(0))

@@ -62,18 +62,18 @@ def softmax_kernel(
         _write(y, y_strides, where, tl.arange(0, WIDTH), powers * tl.div_rn(1.0, tl.sum(powers, 1))[:, None], "")
     else:
         # The running maximum starts finite, so that a masked start of a row adds zeros and not NaN.
-        largest, totals = tl.full((HEIGHT, 1), LOWEST, tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+        row_max, totals = tl.full((HEIGHT, 1), LOWEST, tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
         tiles = tl.cdiv(width, WIDTH).to(tl.int32)
         for j in range(tiles):
             values = _read(x, x_strides, where, span(j, WIDTH), float("-inf"), "")
-            raised = tl.maximum(largest, tl.max(values, 1)[:, None])
-            totals = totals * exp(largest - raised, PRECISE) + exp(values - raised, PRECISE)
-            largest = raised
+            raised = tl.maximum(row_max, tl.max(values, 1)[:, None])
+            totals = totals * exp(row_max - raised, PRECISE) + exp(values - raised, PRECISE)
+            row_max = raised
         share = tl.div_rn(1.0, tl.sum(totals, 1))[:, None]
         for j in range(tiles):
             columns = span(tiles - 1 - j, WIDTH)
             values = _read(x, x_strides, where, columns, 0.0, "evict_first")
-            _write(y, y_strides, where, columns, exp(values - largest, PRECISE) * share, "evict_first")
+            _write(y, y_strides, where, columns, exp(values - row_max, PRECISE) * share, "evict_first")
 
 
 @triton.jit

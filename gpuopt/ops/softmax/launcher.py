@@ -21,7 +21,7 @@ def choose_tile(device: Device, width: int, inner: int, backward: bool) -> Tile:
         return Tile(height, padded, max(height * padded // 1024, 1))
     if width <= (16384 if backward else widest_row(device)):
         return Tile(*whole_rows(width, 4096, per_thread=32))
-    if backward or (width > 65536 and width % 16 == 0):  # one program for each processor, so that rows stay cached
+    if backward or (width > 65536 and width % 16 == 0):  # one program for each SM, so that rows stay cached
         return PART_OF_A_ROW
     return Tile(1, 4096 if width % 16 else 8192, warps=16)
 

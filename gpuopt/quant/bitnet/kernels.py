@@ -1,4 +1,4 @@
-"""BitNet's casts. They are bound by memory, so tiles are small and many are in flight on each processor.
+"""BitNet's casts. They are bound by memory, so tiles are small and many are in flight on each SM.
 
 Rows of codes are `pitch` long, which may be more than `width`: the rest is written as zeros.
 """
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.quant.bitnet import reference
-from gpuopt.quant.cast.rounding import magnitude
+from gpuopt.quant.cast.rounding import abs_bits
 from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 _FLOOR = tl.constexpr(reference.FLOOR)
@@ -17,7 +17,7 @@ _PIVOT = tl.constexpr(1.5 * 2**23)  # its last bit weighs 1, so adding it rounds
 
 @triton.jit
 def _floored(size: tl.tensor) -> tl.tensor:
-    """The value of a `magnitude`, no less than the floor, or NaN unless it is finite."""
+    """The value of a `abs_bits`, no less than the floor, or NaN unless it is finite."""
     floored = tl.maximum(size.to(tl.float32, bitcast=True), _FLOOR).to(tl.int32, bitcast=True)
     return tl.where(size < 0x7F800000, floored, 0x7FFFFFFF).to(tl.float32, bitcast=True)
 
@@ -62,7 +62,7 @@ def gamma_kernel(
     for start in range(0, tiles, WIDTH):
         places = start + tl.arange(0, WIDTH)
         totals += tl.load(partial_sums + places, places < tiles, 0.0)
-    tl.store(gamma, _floored(magnitude((tl.sum(totals, 0) / count.to(tl.float64)).to(tl.float32))))
+    tl.store(gamma, _floored(abs_bits((tl.sum(totals, 0) / count.to(tl.float64)).to(tl.float32))))
 
 
 @triton.jit
@@ -123,11 +123,11 @@ def cast_tokens_kernel(
     where, tiles = (rows, height, width, pitch), tl.cdiv(pitch, WIDTH).to(tl.int32)
     if WHOLE:
         values = _read_tokens(x, strides, where, tl.arange(0, WIDTH))
-        sizes = magnitude(values)
+        sizes = abs_bits(values)
     else:
         sizes = tl.zeros((HEIGHT, WIDTH), tl.int32)
         for j in range(tiles):
-            sizes = tl.maximum(sizes, magnitude(_read_tokens(x, strides, where, span(j, WIDTH))))
+            sizes = tl.maximum(sizes, abs_bits(_read_tokens(x, strides, where, span(j, WIDTH))))
     multiplier = tl.div_rn(1.0, _floored(tl.max(sizes, 1))) * _LARGEST_CODE
     if WHOLE:
         _write_tokens(out, where, tl.arange(0, WIDTH), values, multiplier)

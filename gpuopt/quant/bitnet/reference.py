@@ -8,7 +8,7 @@ import torch
 from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
-FLOOR = 1e-5  # of gamma, and of a token's largest magnitude
+FLOOR = 1e-5  # of gamma, and of a token's amax
 LARGEST_CODE = 127
 
 
@@ -34,9 +34,9 @@ def ternarize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 codes, and the float32 scale [..., 1] that each token's are multiplied by."""
-    largest = x.detach().abs().amax(-1, keepdim=True) if x.shape[-1] else x.new_zeros((*x.shape[:-1], 1))
+    amax = x.detach().abs().amax(-1, keepdim=True) if x.shape[-1] else x.new_zeros((*x.shape[:-1], 1))
     # In this order, as PyTorch evaluates transformers' `127 / largest`. It decides where half of the largest goes.
-    multiplier = _floored(largest.float()).reciprocal() * LARGEST_CODE
+    multiplier = _floored(amax.float()).reciprocal() * LARGEST_CODE
     return _codes(x, multiplier, LARGEST_CODE), multiplier.reciprocal()
 
 

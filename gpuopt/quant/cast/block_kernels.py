@@ -13,7 +13,7 @@ import triton.language as tl
 from gpuopt.quant.cast.fp4 import (
     butterflies,
     draw_noise,
-    largest_finite,
+    finite_amax,
     pack,
     pairs,
     rotate,
@@ -23,7 +23,7 @@ from gpuopt.quant.cast.fp4 import (
     widen,
 )
 from gpuopt.quant.cast.layout import line_bytes, store_codes, store_scales
-from gpuopt.quant.cast.rounding import NV_RANGE, block_scale, e4m3, encode, magnitude
+from gpuopt.quant.cast.rounding import NV_RANGE, abs_bits, block_scale, e4m3, encode
 from gpuopt.runtime.tiles import remaining, span, tile_at
 
 
@@ -76,7 +76,7 @@ def _load_blocks(
 
 
 @triton.jit(do_not_specialize=["height"])
-def tensor_largest_kernel(
+def tensor_amax_kernel(
     x: tl.tensor,
     row_scale: tl.tensor,
     column_scale: tl.tensor,
@@ -91,27 +91,27 @@ def tensor_largest_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read a tile of x; raise the largest magnitude in each copy's cleared header, after any Hadamard transform.
+    """Read a tile of x; raise the amax in each copy's cleared header, after any Hadamard transform.
 
     Tiles go last to first, for the reason that `line_scales_kernel` gives.
     """
     i, j = tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
     blocks = _load_blocks(x, (column_stride, row_stride), j, i, width, height, WIDTH, HEIGHT, BLOCK, COLUMN_SHARE)
     blocks = widen(blocks)
-    largest = largest_finite(blocks)
+    amax = finite_amax(blocks)
     if ROWS is not None:
-        tl.atomic_max(row_scale.to(tl.pointer_type(tl.int32)) + 1, magnitude(largest), sem="relaxed")
+        tl.atomic_max(row_scale.to(tl.pointer_type(tl.int32)) + 1, abs_bits(amax), sem="relaxed")
     if COLUMNS is not None:
         if COLUMNS.hadamard:  # the rest of `rotate` keeps values finite and in order, so only the largest needs it
-            largest = largest_finite(butterflies(blocks)) * BLOCK**-0.5
+            amax = finite_amax(butterflies(blocks)) * BLOCK**-0.5
             if x.dtype.element_ty == tl.bfloat16:
-                largest = widen(largest.to(tl.bfloat16))
-        tl.atomic_max(column_scale.to(tl.pointer_type(tl.int32)) + 1, magnitude(largest), sem="relaxed")
+                amax = widen(amax.to(tl.bfloat16))
+        tl.atomic_max(column_scale.to(tl.pointer_type(tl.int32)) + 1, abs_bits(amax), sem="relaxed")
 
 
 @triton.jit
-def _largest(blocks: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """The bits of each block's largest magnitude. A float maximum takes |x| for free, so it does most of the work."""
+def _amax(blocks: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """The bits of each block's amax. A float maximum takes |x| for free, so it does most of the work."""
     for _ in tl.static_range(3):
         if NATIVE and blocks.dtype == tl.bfloat16:  # this one takes two neighbours at a time; sm_80 lacks it
             fours = tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 4, 2, 2))
@@ -123,7 +123,7 @@ def _largest(blocks: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         else:
             even, odd = pairs(widen(blocks))
             blocks = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
-    return tl.max(magnitude(widen(blocks)), 2)
+    return tl.max(abs_bits(widen(blocks)), 2)
 
 
 @triton.jit
@@ -141,7 +141,7 @@ def store_blocks(
 ) -> None:
     """Quantize and store the blocks of tile (i, j). The first program also writes the tensor scale."""
     data, scale, stored_length = copy
-    stored, multiplier = block_scale(_largest(blocks, NATIVE), scale, ENCODING, NATIVE)
+    stored, multiplier = block_scale(_amax(blocks, NATIVE), scale, ENCODING, NATIVE)
     if ENCODING.format.is_fp4:
         halves = scale_to_halves(blocks, multiplier, ENCODING)
         if ENCODING.stochastic:

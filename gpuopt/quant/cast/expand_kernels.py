@@ -1,4 +1,4 @@
-"""The kernels that turn a copy of codes into what a card's tensor cores read: bfloat16, or folded FP8."""
+"""The kernels that turn a copy of codes into what a device's tensor cores read: bfloat16, or folded FP8."""
 
 import triton
 import triton.language as tl
@@ -22,12 +22,12 @@ def fold_scales_kernel(
 ) -> None:
     """Read the MXFP4 scales of a few whole lines; write the line scales that put the largest at the top of E4M3."""
     lines = span(tl.program_id(0), HEIGHT)
-    largest = tl.zeros((HEIGHT, WIDTH), tl.uint8)
+    amax = tl.zeros((HEIGHT, WIDTH), tl.uint8)
     for start in range(0, blocks, WIDTH):
         which = start + tl.arange(0, WIDTH)
         byte = tl.load(scale + offsets(lines, which, 1, count), inside(lines, which, count, blocks), 0)
-        largest = tl.maximum(largest, byte)
-    top = tl.max(largest.to(tl.int32), 1)
+        amax = tl.maximum(amax, byte)
+    top = tl.max(amax.to(tl.int32), 1)
     tl.store(line_scale + lines, scale_value(tl.where(top == 255, 255, tl.maximum(top - _HEADROOM, 0))), lines < count)
 
 

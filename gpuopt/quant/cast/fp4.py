@@ -1,7 +1,7 @@
 """Device functions for FP4: its rounding, the noise for it, and the Hadamard transform.
 
 Each works on [lines, blocks, elements]. `rules.py` has the same rules in PyTorch. These casts are bound by their count
-of instructions, so they name a few that Triton never picks. Every card from sm_80 on has them.
+of instructions, so they name a few that Triton never picks. Every device from sm_80 on has them.
 `tests/interpreter.py` has each in NumPy.
 """
 
@@ -159,7 +159,7 @@ def rotate(blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def largest_finite(blocks: tl.tensor) -> tl.tensor:
-    """The largest magnitude, leaving out infinity and NaN: with the sign shifted out, one more binade wraps those."""
-    largest = tl.max(blocks.to(tl.uint32, bitcast=True) * 2 + 0x01000000)
-    return ((tl.maximum(largest, 0x01000000) - 0x01000000) >> 1).to(tl.float32, bitcast=True)
+def finite_amax(blocks: tl.tensor) -> tl.tensor:
+    """The amax, leaving out infinity and NaN: with the sign shifted out, one more binade wraps those."""
+    amax = tl.max(blocks.to(tl.uint32, bitcast=True) * 2 + 0x01000000)
+    return ((tl.maximum(amax, 0x01000000) - 0x01000000) >> 1).to(tl.float32, bitcast=True)

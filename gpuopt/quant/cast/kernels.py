@@ -9,10 +9,10 @@ import triton.language as tl
 
 from gpuopt.quant.cast.layout import line_bytes, store_codes, store_scales
 from gpuopt.quant.cast.rounding import (
+    abs_bits,
     block_scale,
     decode,
     encode,
-    magnitude,
     scale_bits,
     scale_byte,
     scale_factor,
@@ -35,10 +35,8 @@ def clear_scales_kernel(
 
 
 @triton.jit
-def raise_scales(
-    scale: tl.tensor, largest: tl.tensor, lines: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
-) -> None:
-    bits = scale_bits(scale_byte(largest, ENCODING))
+def raise_scales(scale: tl.tensor, amax: tl.tensor, lines: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr) -> None:
+    bits = scale_bits(scale_byte(amax, ENCODING))
     tl.atomic_max(scale.to(tl.pointer_type(tl.int32)) + lines, bits, lines < count, sem="relaxed")
 
 
@@ -65,7 +63,7 @@ def line_scales_kernel(
     i, j = tile_at(tl.num_programs(0) - 1 - tl.program_id(0), width, WIDTH)
     rows, columns = span(i, HEIGHT), span(j, WIDTH)
     places = offsets(rows, columns, row_stride, column_stride)
-    sizes = magnitude(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
+    sizes = abs_bits(tl.load(x + places, inside(rows, columns, height, width), 0.0).to(tl.float32))
     if ROWS is not None:
         raise_scales(row_scale, tl.max(sizes, 1), rows, height, ROWS)
     if COLUMNS is not None:
@@ -97,7 +95,7 @@ def store_copy(
     if ENCODING.folded:
         lines = span(i, LINES)
         if WHOLE:
-            byte = scale_byte(tl.max(magnitude(tile), 1), ENCODING)
+            byte = scale_byte(tl.max(abs_bits(tile), 1), ENCODING)
             tl.store(scale + lines, scale_value(byte), lines < count)
         else:
             byte = tl.load(scale + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23
@@ -105,7 +103,7 @@ def store_copy(
         multiplier = scale_inverse(stored)
     else:
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
-        stored, multiplier = block_scale(tl.max(magnitude(tile), 2), None, ENCODING, NATIVE)
+        stored, multiplier = block_scale(tl.max(abs_bits(tile), 2), None, ENCODING, NATIVE)
         if not ENCODING.decoded:
             store_scales(stored, scale, i, j, count, length, ENCODING, TRANSPOSED)
         stored, multiplier = stored[:, :, None], multiplier[:, :, None]
@@ -165,7 +163,7 @@ def cast_kernel(
     """Read a tile of x; write its part of the row copy, the column copy and the column sums, each if asked.
 
     Block scales are found and written here; folded ones are read. The tile is whole blocks both ways, and small,
-    so that many are in flight on each processor while others are computing.
+    so that many are in flight on each SM while others are computing.
     """
     i, j = tile_at(tl.program_id(0), width, WIDTH)
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
@@ -198,15 +196,15 @@ def _fold_strip(
 ) -> None:
     """Write the folded copy and the sums of the i-th strip of whole lines, each if asked."""
     lines = span(i, LINES)
-    largest, total = tl.zeros((LINES, STEPS), tl.int32), tl.zeros((LINES, STEPS), tl.float32)
+    amax, total = tl.zeros((LINES, STEPS), tl.int32), tl.zeros((LINES, STEPS), tl.float32)
     for start in range(0, length, STEPS):
         steps = start + tl.arange(0, STEPS)
         tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
-        largest, total = tl.maximum(largest, magnitude(tile)), total + tile
+        amax, total = tl.maximum(amax, abs_bits(tile)), total + tile
     if sums is not None:
         tl.store(sums + lines, tl.sum(total, 1), lines < count)
     if ENCODING is not None:
-        tl.store(scale + lines, scale_value(scale_byte(tl.max(largest, 1), ENCODING)), lines < count)
+        tl.store(scale + lines, scale_value(scale_byte(tl.max(amax, 1), ENCODING)), lines < count)
         tl.debug_barrier()  # other threads read the scales back
         for start in range(0, length, STEPS):
             steps = start + tl.arange(0, STEPS)

@@ -46,7 +46,7 @@ _CLEARED_LINES = 1024
 
 
 def in_one_launch(height: int, width: int) -> bool:
-    """Whether a folded cast is so small that strips of whole lines take the card no longer than tiles do."""
+    """Whether a folded cast is so small that strips of whole lines take the device no longer than tiles do."""
     return height * width <= 2**22 and height <= 2048 and width <= 4096
 
 
@@ -125,7 +125,7 @@ def _plan_cast(
         constants = _FP4_SCAN.constants(
             **copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.shares(shape, strides)[1]
         )
-        scan = Launch(block_kernels.tensor_largest_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
+        scan = Launch(block_kernels.tensor_amax_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
         scanning = plan_clear(encoding.header // 4, encoding.header // 4), scan
 
     row_major = strides[1] == 1

@@ -55,14 +55,14 @@ def expand(copy: Operand, wanted: Encoding) -> Operand:
     return result
 
 
-def _largest(blocks: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """The largest magnitude under each block's scale."""
-    largest, shared = blocks.abs().amax(-1), encoding.format.lines
+def _amax(blocks: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The amax under each block's scale."""
+    amax, shared = blocks.abs().amax(-1), encoding.format.lines
     if encoding.folded:
-        return _line_maxima(largest)
+        return _line_maxima(amax)
     if shared == 1:
-        return largest
-    return _as_blocks(largest.t(), shared).amax(-1).t().repeat_interleave(shared, 0)[: len(largest)]
+        return amax
+    return _as_blocks(amax.t(), shared).amax(-1).t().repeat_interleave(shared, 0)[: len(amax)]
 
 
 def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor | None) -> Operand:
@@ -75,8 +75,8 @@ def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor
     blocks = F.pad(lines, padding).unflatten(-1, (along, format.block))
     if encoding.hadamard:
         blocks = rules.rotate(blocks, x.dtype)
-    tensor_largest = _line_maxima(blocks.abs().nan_to_num(0.0, 0.0).flatten()) if format.has_tensor_scale else None
-    scale, multiplier = rules.block_scale(_largest(blocks, encoding), tensor_largest, encoding)
+    tensor_amax = _line_maxima(blocks.abs().nan_to_num(0.0, 0.0).flatten()) if format.has_tensor_scale else None
+    scale, multiplier = rules.block_scale(_amax(blocks, encoding), tensor_amax, encoding)
 
     if format.is_fp4:
         noise = None
@@ -98,8 +98,8 @@ def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor
         grid = copy.scale[encoding.header :]
         grid = grid.view(along, across).t() if columns or encoding.for_matmul else grid.view(across, along)
         grid.copy_(scale[:: encoding.scale_step])
-        if tensor_largest is not None:
-            header = torch.cat((rules.divide(tensor_largest, NV_RANGE), tensor_largest))
+        if tensor_amax is not None:
+            header = torch.cat((rules.divide(tensor_amax, NV_RANGE), tensor_amax))
             copy.scale[: encoding.header] = F.pad(header, (0, 2)).view(torch.uint8)
     return copy
 

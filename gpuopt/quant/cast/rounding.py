@@ -13,23 +13,21 @@ _FLOAT32_MAX = tl.constexpr(formats.FLOAT32_MAX)
 
 
 @triton.jit
-def magnitude(x: tl.tensor) -> tl.tensor:
+def abs_bits(x: tl.tensor) -> tl.tensor:
     """|x| as integers that order like the floats, with infinity and NaN above them all."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def scale_byte(largest: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    """The E8M0 scale for a block whose largest magnitude is given: 255, which is NaN, unless that is finite."""
+def scale_byte(amax: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """The E8M0 scale for a block whose amax is given: 255, which is NaN, unless that is finite."""
     if ENCODING.scale_rounding == "up":
-        ratio = largest.to(tl.float32, bitcast=True) * (1.0 / ENCODING.format.element.largest)
+        ratio = amax.to(tl.float32, bitcast=True) * (1.0 / ENCODING.format.element.max_value)
         bits = ratio.to(tl.uint32, bitcast=True)
         rounded = (tl.minimum(bits + 0x007FFFFF, 0x7FFFFFFF) >> 23).to(tl.int32)
         byte = tl.where(bits > 0x00400000, rounded, 0)  # the smallest scale, 2^-127, is a float32 subnormal
     else:
-        byte = tl.where(
-            largest < 0x7F800000, tl.maximum((largest >> 23) - ENCODING.format.element.max_exponent, 0), 255
-        )
+        byte = tl.where(amax < 0x7F800000, tl.maximum((amax >> 23) - ENCODING.format.element.max_exponent, 0), 255)
     return byte
 
 
@@ -68,8 +66,8 @@ def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tens
     if NATIVE:
         codes = x.to(native_type(ELEMENT)).to(tl.uint8, bitcast=True)
     else:
-        size = magnitude(x)
-        clamped = tl.minimum(size.to(tl.float32, bitcast=True), ELEMENT.largest)
+        size = abs_bits(x)
+        clamped = tl.minimum(size.to(tl.float32, bitcast=True), ELEMENT.max_value)
         binade = tl.maximum(clamped.to(tl.int32, bitcast=True) >> 23, 127 + ELEMENT.min_exponent)
         # Adding a float whose last bit weighs one step of this binade rounds, and leaves the count of steps.
         pivot = (binade + (23 - ELEMENT.mantissa_bits)) << 23
@@ -107,29 +105,29 @@ def _capped_ratio(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def block_scale(largest: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+def block_scale(amax: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
     """Each block's scale as it is stored, and what the block is multiplied by. Both are NaN unless it is finite.
 
-    `largest` is the `magnitude` of [lines, blocks]. `header` is read only for a format with a tensor scale.
+    `amax` is the `abs_bits` of [lines, blocks]. `header` is read only for a format with a tensor scale.
     """
     SHARED: tl.constexpr = ENCODING.format.lines
     if SHARED > 1:
-        squares = tl.reshape(largest, (largest.shape[0] // SHARED, SHARED, largest.shape[1]))
-        largest = tl.reshape(tl.broadcast_to(tl.max(squares, 1, keep_dims=True), squares.shape), largest.shape)
-    size, finite = largest.to(tl.float32, bitcast=True), largest < 0x7F800000
+        squares = tl.reshape(amax, (amax.shape[0] // SHARED, SHARED, amax.shape[1]))
+        amax = tl.reshape(tl.broadcast_to(tl.max(squares, 1, keep_dims=True), squares.shape), amax.shape)
+    size, finite = amax.to(tl.float32, bitcast=True), amax < 0x7F800000
 
     if ENCODING.format.scale.name == "e8m0":
-        stored = scale_byte(largest, ENCODING)
+        stored = scale_byte(amax, ENCODING)
         multiplier = scale_inverse(stored)
     elif ENCODING.format.scale.name == "e4m3":
         gain = _capped_ratio(NV_RANGE, tl.load(header.to(tl.pointer_type(tl.float32)) + 1))
-        stored = encode(_or_nan(size * (gain * (1.0 / ENCODING.format.element.largest)), finite), e4m3(), NATIVE)
+        stored = encode(_or_nan(size * (gain * (1.0 / ENCODING.format.element.max_value)), finite), e4m3(), NATIVE)
         codes = tl.arange(0, 128).to(tl.uint8)  # division is slow, and a tile has more blocks than there are scales
         table = _or_nan(_capped_ratio(1.0, decode(codes, e4m3(), NATIVE) * tl.div_rn(1.0, gain)), codes != 0x7F)
         multiplier = tl.reshape(tl.gather(table, tl.ravel(stored.to(tl.int32)), 0), stored.shape)
     else:
-        LARGEST: tl.constexpr = ENCODING.format.element.largest
-        multiplier = tl.minimum(tl.div_rn(LARGEST, tl.where(largest == 0, LARGEST, size)), _FLOAT32_MAX)
+        LARGEST: tl.constexpr = ENCODING.format.element.max_value
+        multiplier = tl.minimum(tl.div_rn(LARGEST, tl.where(amax == 0, LARGEST, size)), _FLOAT32_MAX)
         if ENCODING.scale_rounding == "up":
             byte = tl.where(finite, 254 - (multiplier.to(tl.int32, bitcast=True) >> 23), 255)
             stored, multiplier = scale_value(byte), scale_inverse(byte)

@@ -29,16 +29,16 @@ def divide(a: torch.Tensor | float, b: torch.Tensor | float) -> torch.Tensor:
     return torch.div(*(side if isinstance(side, torch.Tensor) else torch.full_like(like, side) for side in (a, b)))
 
 
-def scale_byte(largest: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-    """The E8M0 scale, as int32, for blocks whose largest magnitudes are given in float32."""
+def scale_byte(amax: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """The E8M0 scale, as int32, for blocks whose amax are given in float32."""
     element = encoding.format.element
     if encoding.scale_rounding == "up":
-        bits = (largest * (1.0 / element.largest)).view(torch.int32)
+        bits = (amax * (1.0 / element.max_value)).view(torch.int32)
         # The smallest scale, 2^-127, is a float32 subnormal.
         byte = torch.where(bits > 0x00400000, ((bits - 1) >> 23) + 1, 0)
     else:
-        byte = ((largest.view(torch.int32) >> 23) - element.max_exponent).clamp(min=0)
-    return torch.where(largest.isfinite(), byte, NAN_BYTE)
+        byte = ((amax.view(torch.int32) >> 23) - element.max_exponent).clamp(min=0)
+    return torch.where(amax.isfinite(), byte, NAN_BYTE)
 
 
 def scale_value(byte: torch.Tensor) -> torch.Tensor:
@@ -48,21 +48,21 @@ def scale_value(byte: torch.Tensor) -> torch.Tensor:
 
 
 def block_scale(
-    largest: torch.Tensor, tensor_largest: torch.Tensor | None, encoding: Encoding
+    amax: torch.Tensor, tensor_amax: torch.Tensor | None, encoding: Encoding
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each block's scale as it is stored, and what its elements are multiplied by. Both are NaN unless it is finite."""
     if encoding.format.scale is MX:
-        byte = scale_byte(largest, encoding)
+        byte = scale_byte(amax, encoding)
         return byte, divide(1.0, scale_value(byte))
     if encoding.format.scale is NV:
-        assert tensor_largest is not None
-        gain = divide(NV_RANGE, tensor_largest).clamp(max=FLOAT32_MAX)
-        code = encode(torch.where(largest.isfinite(), largest * (gain * (1 / E2M1.largest)), torch.nan), E4M3)
+        assert tensor_amax is not None
+        gain = divide(NV_RANGE, tensor_amax).clamp(max=FLOAT32_MAX)
+        code = encode(torch.where(amax.isfinite(), amax * (gain * (1 / E2M1.max_value)), torch.nan), E4M3)
         return code, divide(1.0, element_values(code, E4M3) * divide(1.0, gain)).clamp(max=FLOAT32_MAX)
-    multiplier = divide(encoding.format.element.largest, largest).clamp(max=FLOAT32_MAX)
+    multiplier = divide(encoding.format.element.max_value, amax).clamp(max=FLOAT32_MAX)
     if encoding.scale_rounding == "up":
         multiplier = (multiplier.view(torch.int32) & 0x7F800000).view(torch.float32)
-    multiplier = torch.where(largest.isfinite(), multiplier.masked_fill(largest == 0, 1.0), torch.nan)
+    multiplier = torch.where(amax.isfinite(), multiplier.masked_fill(amax == 0, 1.0), torch.nan)
     return divide(1.0, multiplier), multiplier
 
 
@@ -75,13 +75,13 @@ def scale_factor(stored: torch.Tensor, format: Format) -> torch.Tensor:
 
 def encode(x: torch.Tensor, element: Element) -> torch.Tensor:
     """Clamp, round to nearest with ties to even, and return the FP8 codes as uint8."""
-    codes = x.clamp(-element.largest, element.largest).to(element.dtype).view(torch.uint8)
+    codes = x.clamp(-element.max_value, element.max_value).to(element.dtype).view(torch.uint8)
     return codes.masked_fill(x.isnan(), _NAN_CODE)
 
 
 def encode_fp4(x: torch.Tensor, multiplier: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
     """The packed codes of x times `multiplier`: to nearest with ties to even, or by 22 bits of noise."""
-    size = (x * multiplier).abs().nan_to_num(E2M1.largest).clamp(max=E2M1.largest)
+    size = (x * multiplier).abs().nan_to_num(E2M1.max_value).clamp(max=E2M1.max_value)
     if noise is None:
         codes = torch.where(
             size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)

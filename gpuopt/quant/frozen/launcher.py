@@ -54,7 +54,7 @@ def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int],
     A program with more rows reads x less often, which counts for more with more tokens or fewer bits.
     """
     M, N, K = sizes
-    share = N * cdiv(M, 32) / device.processors  # rows for each processor
+    share = N * cdiv(M, 32) / device.sms  # rows for each SM
     if M > 16:
         return _for_32_tokens(packing, share)
     if M > 8:
@@ -91,7 +91,7 @@ def _for_8_tokens(packing: Packing, share: float, M: int, K: int, dtype: torch.d
         return config(rows=32, warps=warps)
     if share <= 128 or packing.bits == 8:
         return config(rows=16, warps=warps)
-    if dtype == torch.bfloat16:  # seven programs fit a processor
+    if dtype == torch.bfloat16:  # seven programs fit an SM
         return config(rows=32, warps=warps, ahead=False, registers=72)
     return config(rows=32, warps=warps)
 
@@ -99,8 +99,8 @@ def _for_8_tokens(packing: Packing, share: float, M: int, K: int, dtype: torch.d
 def choose_rotate(device: Device, tokens: int, order: int, dtype: torch.dtype) -> RotateConfig:
     """Few tokens need many programs and few steps; many tokens, that each is read seldom."""
     fit = min(max(next_power_of_2(order), 16), 64)
-    if dtype != torch.float32:  # whose larger tiles would not fit every card's shared memory
-        if tokens * cdiv(order, 16) > 4 * device.processors:
+    if dtype != torch.float32:  # whose larger tiles would not fit every device's shared memory
+        if tokens * cdiv(order, 16) > 4 * device.sms:
             return RotateConfig(fit, fit, 4)
         if order > 128:
             return RotateConfig(16, 256, 8)

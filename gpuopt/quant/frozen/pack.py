@@ -12,12 +12,12 @@ from gpuopt.quant.quip.weights import QuipWeight, quantize_weight
 Tensor = torch.Tensor
 
 
-def pack(weight: Tensor, packing: Packing, hessian: Tensor | None = None, largest: Tensor | None = None) -> Packed:
+def pack(weight: Tensor, packing: Packing, hessian: Tensor | None = None, amax: Tensor | None = None) -> Packed:
     """The parts for a finite weight [N, K], on its device.
 
     Args:
         hessian: For QuIP#, E[x x^T] over the layer's inputs.
-        largest: For NVFP4, the magnitude that sets the tensor scale, if it is shared. It is at least the weight's own.
+        amax: For NVFP4, the magnitude that sets the tensor scale, if it is shared. It is at least the weight's own.
     """
     weight = weight.detach()
     if packing.is_rotated:
@@ -26,8 +26,8 @@ def pack(weight: Tensor, packing: Packing, hessian: Tensor | None = None, larges
         codes, gamma = ternarize(weight)
         return Packed(_pack_ternary(_padded(codes)), factor=_bytes(gamma))
     rows, weight = len(weight), _padded(weight)
-    if largest is not None:
-        weight = torch.cat([weight, largest.expand(1, weight.shape[1])])
+    if amax is not None:
+        weight = torch.cat([weight, amax.expand(1, weight.shape[1])])
     quantized = quantize(weight, packing.name)
     scales, factor = quantized.scale, quantized.tensor_scale
     if scales.dtype == torch.float32:  # powers of two

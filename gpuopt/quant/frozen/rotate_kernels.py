@@ -32,7 +32,7 @@ def rotate_kernel(
     """Read tokens of `width` and write them rotated, A * B wide; or the inverse, and add any bias. `norm` is A^-1/2.
 
     A token is an [A, B] matrix, with the mixer on its left and Sylvester's on its right. The mixer goes first, so that
-    strips of the result need nothing from each other, and even one token spreads over several processors.
+    strips of the result need nothing from each other, and even one token spreads over several SMs.
     """
     TYPE: tl.constexpr = x.dtype.element_ty
     token, strip = tile_at(tl.program_id(0), A, STRIP)

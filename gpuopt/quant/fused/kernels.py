@@ -1,7 +1,7 @@
 """The kernels that cast a norm's or an activation's results to MXFP8 without writing them in high precision.
 
 Each result is first rounded to the dtype that it would have been stored in, so the copies are those that the separate
-kernels would make. Inputs are contiguous. For a norm they are x, the weight and the inverse RMS of each row; for an
+kernels would make. Inputs are contiguous. For a norm they are x, the weight and the rstd of each row; for an
 activation, x, what multiplies it and the gradient of that product.
 """
 
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from gpuopt.ops.activation.formulas import activate, pull_back
+from gpuopt.ops.activation.formulas import activate, activate_backward
 from gpuopt.ops.maths import as_stored
-from gpuopt.ops.norm.kernels import inverse_of, normalize
+from gpuopt.ops.norm.kernels import normalize, rstd_of
 from gpuopt.quant.cast.kernels import raise_scales, store_copies, store_copy
-from gpuopt.quant.cast.rounding import magnitude
+from gpuopt.quant.cast.rounding import abs_bits
 from gpuopt.runtime.tiles import inside, load_tile, span, tile_at
 
 
@@ -36,7 +36,7 @@ def _rounded(values: tl.tensor, x: tl.tensor, PRODUCER: tl.constexpr) -> tl.tens
 @triton.jit
 def _normalized(
     tile: tl.tensor,
-    inverse: tl.tensor,
+    row_rstd: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     columns: tl.tensor,
@@ -45,7 +45,7 @@ def _normalized(
 ) -> tl.tensor:
     OFFSET: tl.constexpr = PRODUCER.offset
     ROUND_FIRST: tl.constexpr = PRODUCER.round_first
-    normed = normalize(tile, inverse, weight, columns, width, x.dtype.element_ty, OFFSET, ROUND_FIRST)
+    normed = normalize(tile, row_rstd, weight, columns, width, x.dtype.element_ty, OFFSET, ROUND_FIRST)
     return _rounded(normed, x, PRODUCER)
 
 
@@ -74,7 +74,7 @@ def _produce(
         result = _rounded(activated * up, x, PRODUCER)
         if third is not None:
             dy = load_tile(third, (width, 1), rows, columns, present)
-            dx = _rounded(pull_back(dy * up, tile, KIND, PRECISE), x, PRODUCER)
+            dx = _rounded(activate_backward(dy * up, tile, KIND, PRECISE), x, PRODUCER)
             dfactor = _rounded(dy * activated, x, PRODUCER)
     return result, dx, dfactor
 
@@ -83,7 +83,7 @@ def _produce(
 def fused_rows_kernel(
     x: tl.tensor,
     factor: tl.tensor,
-    inverse_rms: tl.tensor,
+    rstd: tl.tensor,
     data: tl.tensor,
     scale: tl.tensor,
     height: tl.int64,
@@ -95,14 +95,14 @@ def fused_rows_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read whole rows; write the result's row copy, and a norm's inverse RMS. So even a folded copy takes one pass."""
+    """Read whole rows; write the result's row copy, and a norm's rstd. So even a folded copy takes one pass."""
     i, columns = tl.program_id(0), tl.arange(0, WIDTH)
     rows = span(i, HEIGHT)
     if PRODUCER.activation is None:
         tile = load_tile(x, (width, 1), rows, columns, inside(rows, columns, height, width))
-        inverse = inverse_of(tile * tile, width, eps)
-        tl.store(inverse_rms + rows, inverse, rows < height)
-        result = _normalized(tile, inverse, x, factor, columns[None, :], width, PRODUCER)
+        row_rstd = rstd_of(tile * tile, width, eps)
+        tl.store(rstd + rows, row_rstd, rows < height)
+        result = _normalized(tile, row_rstd, x, factor, columns[None, :], width, PRODUCER)
     else:
         result = _produce(x, factor, None, rows, columns, (height, width), PRODUCER)[0]
     store_copy(result, data, scale, i, 0, height, width, ROWS, False, NATIVE, True)
@@ -140,12 +140,12 @@ def fused_scales_kernel(
     for turn in tl.range(TURNS, num_stages=STAGES):
         rows = span(band.to(tl.int64) * TURNS + turn, HEIGHT)
         result, dx, dfactor = _produce(x, factor, third, rows, columns, (height, width), PRODUCER)
-        result_top = tl.maximum(result_top, magnitude(result))
-        dx_top, dfactor_top = tl.maximum(dx_top, magnitude(dx)), tl.maximum(dfactor_top, magnitude(dfactor))
+        result_top = tl.maximum(result_top, abs_bits(result))
+        dx_top, dfactor_top = tl.maximum(dx_top, abs_bits(dx)), tl.maximum(dfactor_top, abs_bits(dfactor))
         if dx_rows is not None:
-            raise_scales(dx_rows, tl.max(magnitude(dx), 1), rows, height, ROWS)
+            raise_scales(dx_rows, tl.max(abs_bits(dx), 1), rows, height, ROWS)
         if dfactor_rows is not None:
-            raise_scales(dfactor_rows, tl.max(magnitude(dfactor), 1), rows, height, ROWS)
+            raise_scales(dfactor_rows, tl.max(abs_bits(dfactor), 1), rows, height, ROWS)
     if result_columns is not None:
         raise_scales(result_columns, tl.max(result_top, 0), columns, width, RESULT)
     if dx_columns is not None:

@@ -68,14 +68,14 @@ def _plan_rows(
 def rows(
     device: Device, maker: Maker, x: Tensor, factor: Tensor | None, encoding: Encoding
 ) -> tuple[Operand, Tensor | None] | None:
-    """The result's row copy and a norm's inverse RMS, or None if no kernel makes them."""
+    """The result's row copy and a norm's rstd, or None if no kernel makes them."""
     launch = _plan_rows(device, maker, x.shape, encoding, dtypes_of(x, factor))
     if launch is None:
         return None
     copy = allocate(x, encoding, columns=False)
-    inverse_rms = None if isinstance(maker, str) else empty(x, x.shape[:1], torch.float32)
-    launch(*_contiguous(x, factor), inverse_rms, copy.data, copy.scale)
-    return copy, inverse_rms
+    rstd = None if isinstance(maker, str) else empty(x, x.shape[:1], torch.float32)
+    launch(*_contiguous(x, factor), rstd, copy.data, copy.scale)
+    return copy, rstd
 
 
 class _CopiesPlan(NamedTuple):

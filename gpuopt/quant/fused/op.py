@@ -69,14 +69,14 @@ def _fake_forward(x: Tensor, _: Tensor | None, weights: Sequence[Tensor], *argum
     encodings = choose_encodings(describe(x.device), plan.recipe)
     last, inner = (weights, []) if plan.activation is None else (weights[-1:], weights[:-1])
     outputs = [x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=plan.dtype) for weight in last]
-    inverse_rms = None if plan.norm is None else x.new_empty(matrix.shape[0], dtype=torch.float32)
+    rstd = None if plan.norm is None else x.new_empty(matrix.shape[0], dtype=torch.float32)
     hidden = [x.new_empty((matrix.shape[0], weight.shape[0]), dtype=plan.dtype) for weight in inner]
     sources = [(matrix, encodings.x_columns.stored), *((weight, encodings.w_columns.stored) for weight in weights)]
     copies = [
         allocate(source, stored, columns=True) if stored and wanted else None
         for (source, stored), wanted in zip(sources, copied, strict=True)
     ]
-    return placeholders(x, [*outputs, inverse_rms, *[*hidden, None, None][:2], *parts_of(copies)])
+    return placeholders(x, [*outputs, rstd, *[*hidden, None, None][:2], *parts_of(copies)])
 
 
 def _gradients(dys: Grads, saved: Grads, plan: Plan, in_features: int, dtypes: Sequence[torch.dtype | None]) -> Grads:
@@ -156,7 +156,7 @@ def _save(
         saved = [*made.copies[:2]]
     else:
         saved = [x if plan.norm is not None or _trains_reader(layers, plan) else None, None]
-    saved += [norm_weight, None if plan.norm is None else made.inverse_rms]
+    saved += [norm_weight, None if plan.norm is None else made.rstd]
     saved += [None, None] if plan.activation is None else [made.gate, made.up if len(layers) == 3 else None]
     for i, (layer, needed) in enumerate(zip(layers, _passes_on(x, norm_weight, layers, plan), strict=True), 1):
         source = made.copies[2 * i : 2 * i + 2] if copied[i] else layer.reused[2:] or (layer.weight, None)
@@ -190,10 +190,10 @@ def _results(layers: int, plan: Plan) -> int:
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     layers, plan = _layers(*inputs[2:6]), _read(*inputs[7:])
-    inverse_rms, gate, up, *copies = made = output[_results(len(layers), plan) :]
+    rstd, gate, up, *copies = made = output[_results(len(layers), plan) :]
     ctx.mark_non_differentiable(*made)
     ctx.constants = len(inputs[4]), len(inputs[5])
-    _save(ctx, inputs[0], inputs[1], layers, plan, inputs[6], Made(inverse_rms, gate, up, copies))
+    _save(ctx, inputs[0], inputs[1], layers, plan, inputs[6], Made(rstd, gate, up, copies))
 
 
 def _op_backward(ctx: Any, dys: Grads) -> tuple[Any, ...]:

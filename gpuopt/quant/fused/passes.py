@@ -24,7 +24,7 @@ Tensor = torch.Tensor
 class Made(NamedTuple):
     """What forward makes for backward alone. None stands for what this node does not have or need."""
 
-    inverse_rms: Tensor | None
+    rstd: Tensor | None
     gate: Tensor | None  # the activation's input, and what multiplies its result
     up: Tensor | None
     copies: Sequence[Tensor | None]  # codes and scales of the column copy of X, then of each W
@@ -36,7 +36,7 @@ class Kept(NamedTuple):
     x: Tensor | None  # its column copy's codes, if one was made
     x_scale: Tensor | None
     norm_weight: Tensor | None
-    inverse_rms: Tensor | None
+    rstd: Tensor | None
     gate: Tensor | None
     up: Tensor | None
 
@@ -71,11 +71,11 @@ def forward(
         w_rows = readable(device, w_rows, encodings.w_rows)
         return matmul(device, rows, w_rows, (*leading, weight.shape[0]), plan.dtype, bias)
 
-    inverse_rms = gate = up = None
+    rstd = gate = up = None
     if plan.norm is None:
         rows, columns[0], _ = cast(device, matrix, x_cast, encodings.x_columns.stored if copied[0] else None)
     else:
-        rows, inverse_rms = producers.rows(device, plan.norm, matrix, norm_weight, x_cast)
+        rows, rstd = producers.rows(device, plan.norm, matrix, norm_weight, x_cast)
     rows = readable(device, rows, encodings.x_rows)
     leading = x.shape[:-1] if plan.activation is None else matrix.shape[:1]
     outputs = [product(rows, index, leading) for index in range(readers)]
@@ -84,7 +84,7 @@ def forward(
         gate, up = outputs[0], outputs[1] if readers == 2 else None
         rows = producers.rows(device, plan.activation, gate, up, x_cast)[0]
         outputs = [product(readable(device, rows, encodings.x_rows), readers, x.shape[:-1])]
-    return outputs, Made(inverse_rms, gate, up, parts_of(columns))
+    return outputs, Made(rstd, gate, up, parts_of(columns))
 
 
 def backward(
@@ -161,8 +161,8 @@ def backward(
     if parts and plan.norm is None:
         total = functools.reduce(Tensor.add_, parts)
     elif parts and plan.norm is not None:
-        tensors = (parts[0], None, kept.x, kept.norm_weight, kept.inverse_rms)
-        total, norm_grad = norms.pull_back(tensors, norm_dtype is not None, 1, *plan.norm[2:], parts[1:])
+        tensors = (parts[0], None, kept.x, kept.norm_weight, kept.rstd)
+        total, norm_grad = norms.backward_into(tensors, norm_dtype is not None, 1, *plan.norm[2:], parts[1:])
     return [total if x_dtype else None, norm_grad, *w_grads, *bias_grads]
 
 
@@ -172,6 +172,6 @@ def _input_columns(kept: Kept, plan: Plan) -> Operand:
     stages = choose_encodings(device, plan.recipe).x_columns
     if plan.norm is None:
         return saved_columns(device, Saved(kept.x, kept.x_scale), stages)
-    assert kept.inverse_rms is not None
-    copy = producers.norm_columns(device, plan.norm, as_matrix(kept.x), kept.norm_weight, kept.inverse_rms, stages.cast)
+    assert kept.rstd is not None
+    copy = producers.norm_columns(device, plan.norm, as_matrix(kept.x), kept.norm_weight, kept.rstd, stages.cast)
     return readable(device, copy, stages)

@@ -25,26 +25,26 @@ _NOTHING = Request()
 def _write(maker: Norm | str, x: Tensor, factor: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if isinstance(maker, str):
         return activations.run(x, factor, None, maker)[0], None
-    y, _, inverse_rms = norms.run(x, None, factor, 1, *maker)
-    return y, inverse_rms
+    y, _, rstd = norms.run(x, None, factor, 1, *maker)
+    return y, rstd
 
 
 def rows(
     device: Device, maker: Norm | str, x: Tensor, factor: Tensor | None, encoding: Encoding
 ) -> tuple[Operand | None, Tensor | None]:
-    """The row copy of a norm of x with that weight, and its inverse RMS; or of an activation of x, times `factor`."""
+    """The row copy of a norm of x with that weight, and its rstd; or of an activation of x, times `factor`."""
     fused = launcher.rows(device, maker, x, factor, encoding) if device.has_kernels else None
     if fused is not None:
         return fused
-    result, inverse_rms = _write(maker, x, factor)
-    return cast(device, result, encoding, None)[0], inverse_rms
+    result, rstd = _write(maker, x, factor)
+    return cast(device, result, encoding, None)[0], rstd
 
 
 def norm_columns(
-    device: Device, norm: Norm, x: Tensor, weight: Tensor | None, inverse_rms: Tensor, encoding: Encoding | None
+    device: Device, norm: Norm, x: Tensor, weight: Tensor | None, rstd: Tensor, encoding: Encoding | None
 ) -> Operand | None:
     requests = (Request(columns=encoding), _NOTHING, _NOTHING)
-    fused = launcher.copies(device, norm, (x, weight, inverse_rms), requests) if device.has_kernels else None
+    fused = launcher.copies(device, norm, (x, weight, rstd), requests) if device.has_kernels else None
     return cast(device, _write(norm, x, weight)[0], None, encoding)[1] if fused is None else fused[0][1]
 
 

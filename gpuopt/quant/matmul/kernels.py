@@ -1,4 +1,4 @@
-"""The scaled matmuls in plain Triton, for every card, Triton release and shape that the Hopper kernel does not serve.
+"""The scaled matmuls in plain Triton, for every device, Triton release and shape that the Hopper kernel does not serve.
 
 Each reads codes a [M, K] and b [N, K] and their scales, and writes a b^T plus the bias. One program makes one tile.
 """

@@ -29,7 +29,7 @@ def choose_matmul(device: Device, M: int, N: int, K: int, out_dtype: torch.dtype
     tma = device.gluon and N * out_dtype.itemsize % 16 == 0 and min(M, N, K) > 0 and max(M, N, K) <= LARGEST_SIZE
 
     def cost(config: MatmulConfig) -> float:
-        waves = cdiv(cdiv(M, config.tile_m) * cdiv(N, config.tile_n), device.processors)
+        waves = cdiv(cdiv(M, config.tile_m) * cdiv(N, config.tile_n), device.sms)
         return waves * config.tile_m * config.tile_n * cdiv(K, config.tile_k) * config.tile_k / config.rate
 
     return min((config for config in (_FP8 if folded else _BLOCK_FP8) if tma or not config.gluon), key=cost)
@@ -71,7 +71,7 @@ def _plan_matmul(
     config = choose_matmul(device, *sizes, out_dtype, a.folded) if on_fp8_cores else _BLOCK_SCALED
     tiles = cdiv(sizes[0], config.tile_m) * cdiv(sizes[1], config.tile_n)
     if config.gluon:
-        return _hopper_launch(config, min(tiles, device.processors), sizes, a, b, out_dtype)
+        return _hopper_launch(config, min(tiles, device.sms), sizes, a, b, out_dtype)
     constants: dict[str, object] = dict(config.constants(), A=a, B=b)
     if not on_fp8_cores:
         return Launch(kernels.block_scaled_kernel, tiles, sizes, constants)

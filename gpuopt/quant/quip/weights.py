@@ -38,20 +38,20 @@ def _rotate_transposed(matrix: torch.Tensor, rotation: Rotation, unit: torch.Ten
     return result
 
 
-def _largest(name: str, matrix: torch.Tensor) -> torch.Tensor:
-    """The largest magnitude. Dividing by it first keeps squares and sums in float32's range."""
-    largest = torch.stack(matrix.aminmax()).float().abs().max() if matrix.numel() else matrix.new_zeros(()).float()
-    if not largest.isfinite():
-        raise ValueError(f"{name} must be finite; it holds {largest.item()}")
-    return largest
+def _amax(name: str, matrix: torch.Tensor) -> torch.Tensor:
+    """The amax. Dividing by it first keeps squares and sums in float32's range."""
+    amax = torch.stack(matrix.aminmax()).float().abs().max() if matrix.numel() else matrix.new_zeros(()).float()
+    if not amax.isfinite():
+        raise ValueError(f"{name} must be finite; it holds {amax.item()}")
+    return amax
 
 
 def _prepare(hessian: torch.Tensor, rotation: Rotation) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The Hessian rotated, normalized and damped, and its Cholesky factor. None if it is zero, and so says nothing."""
-    largest = _largest("hessian", hessian)
-    if largest == 0:
+    amax = _amax("hessian", hessian)
+    if amax == 0:
         return None
-    rotated = _rotate_transposed(_rotate_transposed(hessian, rotation, largest), rotation)
+    rotated = _rotate_transposed(_rotate_transposed(hessian, rotation, amax), rotation)
     rotated /= rotated.diagonal().sum().abs() / len(hessian)
     diagonal = rotated.diagonal().clone()
     for damping in _DAMPINGS:
@@ -80,14 +80,14 @@ def quantize_weight(weight: torch.Tensor, hessian: torch.Tensor | None, bits: in
         raise ValueError(f"weight must be a matrix; got shape {tuple(weight.shape)}")
     if hessian is not None and hessian.shape != (weight.shape[1],) * 2:
         raise ValueError(f"hessian must have shape {(weight.shape[1],) * 2}; got {tuple(hessian.shape)}")
-    largest = _largest("weight", weight)
+    amax = _amax("weight", weight)
     outputs, inputs = (draw_rotation(width, weight.device) for width in weight.shape)
     with full_precision(weight):
-        prepared = None if hessian is None or largest == 0 else _prepare(hessian.to(weight.device), inputs)
-        rotated = _rotate_transposed(_rotate_transposed(weight.T, outputs, largest if largest else 1.0), inputs)
+        prepared = None if hessian is None or amax == 0 else _prepare(hessian.to(weight.device), inputs)
+        rotated = _rotate_transposed(_rotate_transposed(weight.T, outputs, amax if amax else 1.0), inputs)
         rms = rotated.view(-1, GROUP * GROUP).norm(dim=1).square().mean().sqrt() / GROUP
         scale = rms / (_NEAREST_RMS if prepared is None else _LDLQ_RMS)[bits]
-        if largest:
+        if amax:
             rotated /= scale
         codes = round_to_nearest(rotated, bits) if prepared is None else block_ldlq(rotated, *prepared, bits)
-    return QuipWeight(*codes, (scale * largest).view(1), inputs, outputs)
+    return QuipWeight(*codes, (scale * amax).view(1), inputs, outputs)
