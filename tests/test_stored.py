@@ -1,4 +1,4 @@
-"""What was pickled, saved or exported by an earlier release still opens, and gives the same results."""
+"""Stored forms that are written out by hand: those older than `tests/release`, and a saved file's bytes."""
 
 import json
 import math
@@ -46,24 +46,9 @@ def test_the_calls_in_an_exported_program():
     assert_same(found, gpuopt.quantize(tensors[0], "mxfp8").dequantize())
 
 
-def test_a_pickled_report_and_converted_layer():
+def test_a_pickled_report():
     state = dict(converted={"0": "exact"}, skipped={}, heads=(), converted_parameters=4, total_parameters=4)
     assert str(unpickled(gpuopt.Report, **state)).startswith("Converted 1 of 1")
-    old = unpickled(gpuopt.MXLinear, **vars(torch.nn.Linear(4, 4)), _recipe=gpuopt.Recipe())
-    assert_same(old(torch.ones(4)), gpuopt.mx_linear(torch.ones(4), old.weight, old.bias))
-    gpuopt.revert(old)
-    assert type(old) is torch.nn.Linear
-
-
-def test_the_fused_calls_in_an_exported_program():
-    mlp, x, none = (
-        gpuopt.MXMLP(8, 16, norm=gpuopt.RMSNorm(8, 1e-6)),
-        torch.randn(3, 8),
-        torch.empty(0, dtype=torch.uint8),
-    )
-    norm, *weights = mlp.parameters()
-    options = ("mxfp8*mxfp8,mxfp8*mxfp8,mxfp8*mxfp8,None", x.dtype, "silu", x.dtype, 1e-6, 0.0, False)
-    assert_same(torch.ops.gpuopt.mx_fused.v1(x, norm, weights, [none] * 3, [], [], [False] * 4, *options)[0], mlp(x))
 
 
 def saved_layer(folder, format, shape, **parts):
