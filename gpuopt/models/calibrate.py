@@ -11,7 +11,7 @@ from torch import nn
 from gpuopt.models.calibrate_batches import read_batches
 from gpuopt.models.calibrate_passes import CHUNK, Passes
 from gpuopt.models.survey import features_of
-from gpuopt.quant.quip.precision import full_precision
+from gpuopt.quant.frozen.quip.precision import full_precision
 
 _GROUP_BYTES = 2**30
 

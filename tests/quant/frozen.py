@@ -8,7 +8,7 @@ from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.quant.frozen.pack import pack
-from gpuopt.quant.quip.rotation import draw_rotation
+from gpuopt.quant.frozen.quip.rotation import draw_rotation
 
 FACTOR = 0.3
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from gpuopt.quant.quip.codebooks import E8P, combine, magnitudes, small_points
-from gpuopt.quant.quip.precision import full_precision
-from gpuopt.quant.quip.rotation import unrotate
+from gpuopt.quant.frozen.quip.codebooks import E8P, combine, magnitudes, small_points
+from gpuopt.quant.frozen.quip.precision import full_precision
+from gpuopt.quant.frozen.quip.rotation import unrotate
 
 
 def e8p_values(code):

@@ -9,7 +9,7 @@ from gpuopt.quant.bitnet import ternarize
 from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.layout import PACKINGS, part_types
 from gpuopt.quant.frozen.pack import pack, pack_quip
-from gpuopt.quant.quip.weights import quantize_weight
+from gpuopt.quant.frozen.quip.weights import quantize_weight
 from gpuopt.runtime.device import Device
 from tests.ops.cases import evaluate
 from tests.oracle import DTYPES, assert_product, assert_same, problem, require_memory

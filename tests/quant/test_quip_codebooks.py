@@ -5,8 +5,8 @@ import hashlib
 import pytest
 import torch
 
-from gpuopt.quant.quip import codebooks
-from gpuopt.quant.quip.codebooks import E8P, Search, combine, magnitudes, small_points
+from gpuopt.quant.frozen.quip import codebooks
+from gpuopt.quant.frozen.quip.codebooks import E8P, Search, combine, magnitudes, small_points
 from tests.quant.quip import e8p_values
 
 

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 import torch
 
-from gpuopt.quant.quip.rotation import draw_rotation, factor_width, hadamard, rotate, unrotate
+from gpuopt.quant.frozen.quip.rotation import draw_rotation, factor_width, hadamard, rotate, unrotate
 
 
 def test_the_factors_of_a_width_are_pinned():

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from gpuopt.quant.quip import ldlq, weights
-from gpuopt.quant.quip.codebooks import RESIDUAL_WEIGHT, Search
-from gpuopt.quant.quip.rotation import draw_rotation
-from gpuopt.quant.quip.weights import quantize_weight
+from gpuopt.quant.frozen.quip import ldlq, weights
+from gpuopt.quant.frozen.quip.codebooks import RESIDUAL_WEIGHT, Search
+from gpuopt.quant.frozen.quip.rotation import draw_rotation
+from gpuopt.quant.frozen.quip.weights import quantize_weight
 from tests.quant.quip import values_of, weight_of
 
 every_width = pytest.mark.parametrize("bits", [2, 3, 4])

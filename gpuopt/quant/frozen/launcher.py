@@ -9,8 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from gpuopt.quant.frozen import kernels
 from gpuopt.quant.frozen.layout import Packed, Packing
+from gpuopt.quant.frozen.quip.rotation import Rotation
 from gpuopt.quant.frozen.rotate_kernels import rotate_kernel
-from gpuopt.quant.quip.rotation import Rotation
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
 

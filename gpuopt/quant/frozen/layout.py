@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.quant.formats import FORMATS, Format
-from gpuopt.quant.quip.codebooks import RESIDUAL_WEIGHT
-from gpuopt.quant.quip.rotation import Rotation, factor_width
+from gpuopt.quant.frozen.quip.codebooks import RESIDUAL_WEIGHT
+from gpuopt.quant.frozen.quip.rotation import Rotation, factor_width
 from gpuopt.runtime.memory import round_up
 
 ROW_MULTIPLE = 64

@@ -16,8 +16,8 @@ from gpuopt.ops.activation.op import sum_columns
 from gpuopt.ops.matmul import multiply
 from gpuopt.quant.frozen import reference
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
-from gpuopt.quant.quip.precision import full_precision
-from gpuopt.quant.quip.rotation import unrotate
+from gpuopt.quant.frozen.quip.precision import full_precision
+from gpuopt.quant.frozen.quip.rotation import unrotate
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import HAS_TRITON, Device, describe
 from gpuopt.runtime.library import define_op

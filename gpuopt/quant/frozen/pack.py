@@ -5,9 +5,9 @@ from torch.nn.functional import pad
 
 from gpuopt.quant.bitnet import ternarize
 from gpuopt.quant.frozen.layout import NIBBLES, ROW_MULTIPLE, Packed, Packing
+from gpuopt.quant.frozen.quip.codebooks import E8P, magnitudes, small_points
+from gpuopt.quant.frozen.quip.weights import QuipWeight, quantize_weight
 from gpuopt.quant.quantize import quantize
-from gpuopt.quant.quip.codebooks import E8P, magnitudes, small_points
-from gpuopt.quant.quip.weights import QuipWeight, quantize_weight
 
 Tensor = torch.Tensor
 

@@ -5,9 +5,9 @@ import torch
 from gpuopt.quant.cast import reference, rules
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import NIBBLES, Packed, Packing
-from gpuopt.quant.quip import rotation as rotations
-from gpuopt.quant.quip.codebooks import combine
-from gpuopt.quant.quip.rotation import Rotation
+from gpuopt.quant.frozen.quip import rotation as rotations
+from gpuopt.quant.frozen.quip.codebooks import combine
+from gpuopt.quant.frozen.quip.rotation import Rotation
 from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from gpuopt.quant.quip.codebooks import E8P, GROUP
-from gpuopt.quant.quip.ldlq import block_ldlq, round_to_nearest
-from gpuopt.quant.quip.precision import full_precision
-from gpuopt.quant.quip.rotation import Rotation, draw_rotation, factor_width, rotate
+from gpuopt.quant.frozen.quip.codebooks import E8P, GROUP
+from gpuopt.quant.frozen.quip.ldlq import block_ldlq, round_to_nearest
+from gpuopt.quant.frozen.quip.precision import full_precision
+from gpuopt.quant.frozen.quip.rotation import Rotation, draw_rotation, factor_width, rotate
 
 # The RMS that weights are scaled to: the authors' without feedback. Feedback widens what is rounded, and with it their
 # 1.03 costs 8 to 11% more loss at 4 bits, on layers of SmolLM2.

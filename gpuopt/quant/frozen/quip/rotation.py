@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from gpuopt.quant.quip.precision import no_autocast
+from gpuopt.quant.frozen.quip.precision import no_autocast
 
 _SYLVESTER_ORDERS = (16, 32, 64, 128)
 _WIDTH_STEP = 64

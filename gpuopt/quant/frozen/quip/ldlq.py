@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuopt.quant.quip.codebooks import E8P, GROUP, RESIDUAL_WEIGHT, Search, combine
+from gpuopt.quant.frozen.quip.codebooks import E8P, GROUP, RESIDUAL_WEIGHT, Search, combine
 
 _SWEEPS = 2  # the authors make 10; on layers of SmolLM2, the other eight lower the loss by under 2%
 _PANEL = 128  # features whose feedback from all the others is one large product
