@@ -10,7 +10,7 @@ import torch
 
 import gpuopt
 from benchmarks.measure import Work
-from gpuopt.models.parents import BlockGraft, ReaderGraft
+from gpuopt.models.convert.fused import BlockGraft, ReaderGraft
 from gpuopt.nn.graft import Graft, ungraft
 from gpuopt.ops.cross_entropy import sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep

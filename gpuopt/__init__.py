@@ -1,15 +1,16 @@
 """Fused Triton ops for training, in block-scaled low precision and in high precision."""
 
+from gpuopt import _legacy  # noqa: F401
 from gpuopt.models.audit import audit
-from gpuopt.models.audit_report import AuditReport
-from gpuopt.models.changes import revert
+from gpuopt.models.audit.report import AuditReport
 from gpuopt.models.convert import convert
-from gpuopt.models.export import export
+from gpuopt.models.convert.changes import revert
+from gpuopt.models.convert.reuse import reuse_weights
 from gpuopt.models.freeze import freeze
-from gpuopt.models.load import load
+from gpuopt.models.io.export import export
+from gpuopt.models.io.load import load
+from gpuopt.models.io.save import save
 from gpuopt.models.report import Report
-from gpuopt.models.reuse import reuse_weights
-from gpuopt.models.save import save
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.linear import MXLinear

@@ -7,15 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from gpuopt.models.fusing import describe_node, find_nodes, node_obstacle
-from gpuopt.models.loss import has_fused_loss
-from gpuopt.models.survey import features_of
-from gpuopt.nn.norm import FusableNorm
-
-# The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
-# Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
-_BREAK_EVEN_WIDTH = 1600
-
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
@@ -53,43 +44,6 @@ class Report:
         lines += summarize(dict.fromkeys(self.too_small, "too small to gain speed"))
         lines.append(f"  output head: {', '.join(map(shown, self.heads)) or 'none found'}")
         return "\n".join(lines)
-
-
-def make_report(
-    model: nn.Module,
-    converted: dict[str, Any],
-    skipped: dict[str, str],
-    heads: list[str],
-    swapped: list[str],
-    unswapped: dict[str, str],
-) -> Report:
-    """Of a model that has just been converted. `swapped` and `unswapped` name norms and activations."""
-    fused = {name: "RMSNorm" if isinstance(model.get_submodule(name), FusableNorm) else "GELU" for name in swapped}
-    fused |= {name: "output head > loss" for name, module in model.named_modules() if has_fused_loss(module)}
-    unfused, sizes = dict(unswapped), {layer: features_of(layer) for layer in converted.values()}
-    for name, nodes in find_nodes(model).items():
-        reasons = [reason for _, layers, _ in nodes if (reason := node_obstacle(layers))]
-        if reasons:
-            unfused[name] = reasons[0]
-            continue
-        fused[name] = "; ".join(map(describe_node, nodes))
-        for _, layers, activation in nodes:  # layers that share their input count as one
-            readers = layers if activation is None else layers[:-1]
-            sizes |= dict.fromkeys(readers, (features_of(readers[0])[0], sum(features_of(r)[1] for r in readers)))
-    return Report(
-        converted={name: layer._path() for name, layer in converted.items()},
-        skipped=skipped,
-        heads=tuple(heads),
-        converted_parameters=count_parameters(nn.ModuleList(converted.values())),
-        total_parameters=count_parameters(model),
-        fused=fused,
-        unfused=unfused,
-        too_small=tuple(name for name, layer in converted.items() if _is_too_small(*sizes[layer])),
-    )
-
-
-def _is_too_small(in_features: int, out_features: int) -> bool:
-    return 2 * in_features * out_features <= _BREAK_EVEN_WIDTH * (in_features + out_features)
 
 
 def count_parameters(module: nn.Module) -> int:

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from gpuopt.models.discover import Linears
 from gpuopt.models.report import summarize
-from gpuopt.models.survey import Linears
 
 
 def match_skipped(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dict[nn.Module, str]:

@@ -1,0 +1,38 @@
+"""The paths under which earlier releases' pickles name classes and functions that have since moved."""
+
+import sys
+from types import ModuleType
+
+from gpuopt.models.audit import advice, measure, report
+from gpuopt.models.convert import changes, fused, layers, loss, recompute, reuse
+from gpuopt.models.freeze import surroundings
+from gpuopt.models.io import export, load, save
+
+_MOVED = {
+    "models.around_frozen._warn_of_save_pretrained": surroundings._warn_of_save_pretrained,
+    "models.audit_advice.Advice": advice.Advice,
+    "models.audit_measure.ProductAudit": measure.ProductAudit,
+    "models.audit_report.AuditReport": report.AuditReport,
+    "models.changes._restore": changes._restore,
+    "models.changes.revert": changes.revert,
+    "models.checkpoints._disable": recompute._disable,
+    "models.export.export": export.export,
+    "models.leaves.BitConv1DGraft": layers.BitConv1DGraft,
+    "models.leaves.Conv1DGraft": layers.Conv1DGraft,
+    "models.leaves.GELUGraft": layers.GELUGraft,
+    "models.leaves.NormGraft": layers.NormGraft,
+    "models.leaves.NormRule": layers.NormRule,
+    "models.load.load": load.load,
+    "models.loss._FusedLoss": loss._FusedLoss,
+    "models.parents.BlockGraft": fused.BlockGraft,
+    "models.parents.CheckpointGraft": fused.CheckpointGraft,
+    "models.parents.ReaderGraft": fused.ReaderGraft,
+    "models.parents.SequentialGraft": fused.SequentialGraft,
+    "models.reuse.reuse_weights": reuse.reuse_weights,
+    "models.save.save": save.save,
+}
+
+# Importing a path imports gpuopt first, and then finds the path here.
+for _path, _value in _MOVED.items():
+    _module, _, _name = f"gpuopt.{_path}".rpartition(".")
+    setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _value)

@@ -1,0 +1,91 @@
+"""Watching a layer during a step, and measuring each product as soon as its operands exist."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from gpuopt.models.audit.measure import ProductAudit, Tally
+from gpuopt.models.discover import matrix_of
+from gpuopt.quant.recipe import PRODUCTS, Recipe
+from gpuopt.runtime.library import is_in_backward
+from gpuopt.runtime.memory import as_matrix
+
+Tensor = torch.Tensor
+
+
+class Probe:
+    """A forward hook for one layer, with the figures that it has gathered."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.called = self.awaits_gradient = self.got_gradient = False
+        self._tallies: dict[str, Tally] = {}
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor | None:
+        x = args[0] if args else next(iter(kwargs.values()))
+        if x.is_nested:
+            raise TypeError(
+                "audit cannot read a nested tensor (for nn.TransformerEncoder, set use_nested_tensor=False)"
+            )
+        if x.numel() == 0 or y.numel() == 0:
+            return None
+        weight = matrix_of(layer)
+        wants_dw, weight = weight.requires_grad, weight.detach()
+        self.called = True
+        if not is_in_backward():
+            self.measure("forward", as_matrix(x.detach()), weight)
+        if not y.requires_grad:
+            return None
+        self.awaits_gradient = True
+        # A copy, because the model may go on to write X. On the host, it takes none of a GPU's memory.
+        kept = as_matrix(x.detach()).to("cpu", copy=True) if wants_dw and self.recipe.weight_grad else None
+        return _Tap.apply(y, self, kept, weight if x.requires_grad else None)
+
+    def measure(self, product: str, a: Tensor, b: Tensor) -> None:
+        if getattr(self.recipe, product) is not None:
+            with _apart_from_the_step(a.device):
+                self._tallies.setdefault(product, Tally(product, self.recipe)).add(a, b.to(a.device))
+
+    def results(self) -> tuple[dict[str, ProductAudit], str | None]:
+        """The figures of each product that has them, and what kept any other from being measured."""
+        found = {product: self._tallies[product].result() for product in PRODUCTS if product in self._tallies}
+        gaps = [f"{product} {result}" for product, result in found.items() if isinstance(result, str)]
+        if not self.called:
+            gaps.append("never called")
+        elif self.awaits_gradient and not self.got_gradient:
+            gaps.append("no gradient arrived")
+        figures = {product: result for product, result in found.items() if not isinstance(result, str)}
+        return figures, ", ".join(gaps) or None
+
+
+@contextlib.contextmanager
+def _apart_from_the_step(device: torch.device) -> Iterator[None]:
+    """Out of reach of autocast, and of dispatch modes: a selective checkpoint's would replay these products."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
+        yield
+
+
+class _Tap(torch.autograd.Function):
+    """Passes Y on and measures dY. A tensor hook would be lost if Y is a view that is then written in place."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, probe: Probe, x: Tensor | None, weight: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)  # so that it is freed after use, and a checkpoint holds none
+        ctx.set_materialize_grads(False)
+        ctx.probe, ctx.weight = probe, weight
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if dy is not None:
+            (x,), matrix = ctx.saved_tensors, as_matrix(dy.detach())
+            ctx.probe.got_gradient = True
+            if ctx.weight is not None:
+                ctx.probe.measure("input_grad", matrix, ctx.weight.T)
+            if x is not None:
+                ctx.probe.measure("weight_grad", matrix.T, x.T)
+        return dy, None, None, None

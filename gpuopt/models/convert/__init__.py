@@ -1,0 +1,188 @@
+"""`convert`: turning a model's Linears into MXLinears or BitLinears, and fusing what surrounds them."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from gpuopt.models.convert import choose
+from gpuopt.models.convert.changes import become, on_revert
+from gpuopt.models.convert.describe import make_report
+from gpuopt.models.convert.layers import BitConv1DGraft, Conv1DGraft
+from gpuopt.models.convert.loss import find_causal_models, fuse_loss
+from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
+from gpuopt.models.discover import (
+    Linears,
+    check_model,
+    features_of,
+    find_heads,
+    find_linears,
+    find_stacks,
+    is_fsdp_managed,
+    obstacle,
+)
+from gpuopt.models.report import Report, summarize
+from gpuopt.models.skip import match_skipped
+from gpuopt.nn.bit import BitLinear
+from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.graft import set_class
+from gpuopt.nn.linear import MXLinear
+from gpuopt.quant.recipe import BITNET, Recipe, get_recipe
+from gpuopt.runtime.checks import check_flag, is_dtensor
+
+
+def convert(
+    model: nn.Module,
+    recipe: str | Recipe = "mxfp8",
+    *,
+    skip: str | Iterable[str] = (),
+    fuse: bool = True,
+    fused_loss: bool = False,
+    min_features: int = 0,
+    include_head: bool = False,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    checkpoint: bool = False,
+) -> Report:
+    """Turn the model's `nn.Linear`s into `MXLinear`s, in place, and likewise GPT-2's `Conv1D`s. `revert` undoes it.
+
+    Each module stays the same object, so its Parameters, ties, hooks and mode are kept, and an optimizer built
+    earlier goes on working. If this raises, the model is unchanged.
+
+    Args:
+        model: Any module, or a single Linear.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`. Or "bitnet",
+            which makes `BitLinear`s. No parent runs those as one node.
+        skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
+        fuse: Also swap RMSNorms and GELUs, and let known parents run their children as one autograd node.
+        fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
+        min_features: Layers with fewer input or output features than this are skipped.
+        include_head: Convert the output head too. It is the layer that quantizing harms most.
+        keep_first: Leave this many blocks at the start of each stack alone.
+        keep_last: Likewise at the end.
+        checkpoint: Run each block again in backward, and save only its inputs. A BatchNorm then updates twice.
+
+    Raises:
+        ValueError: A pattern skips no Linear, no Linear is left to convert, or an option finds nothing to act on.
+    """
+    check_model(model)
+    for argument, count in (("min_features", min_features), ("keep_first", keep_first), ("keep_last", keep_last)):
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"{argument} must be an integer, 0 or more; got {count!r}")
+    for argument, flag in (("fuse", fuse), ("fused_loss", fused_loss), ("checkpoint", checkpoint)):
+        check_flag(argument, flag)
+    if fused_loss and include_head:
+        raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
+    scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
+    linears = find_linears(model)
+    if not linears:
+        raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
+    stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
+    spared = _kept(stacks, keep_first, keep_last) | match_skipped(skip, model, linears)
+    if scaled is None:
+        spared = _tensor_parallel(linears) | spared
+    heads = find_heads(model, linears)
+
+    chosen, skipped = [], {}
+    for linear, names in linears.items():
+        reason = obstacle(linear, names) or spared.get(linear)
+        if reason is None and linear in heads and not include_head:
+            reason = "the output head (include_head=True converts it)"
+        if reason is None and min(features_of(linear)) < min_features:
+            reason = f"narrower than min_features={min_features}"
+        if reason is None:
+            chosen.append(linear)
+        else:
+            skipped[names[0]] = reason
+    if not chosen:
+        raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
+    causal_models = find_causal_models(model) if fused_loss else []
+    others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
+    leaves, unfused = choose.choose_leaves(others, set(chosen))
+    blocks = enable_own_checkpointing(model, [block for stack in stacks for block in stack]) if checkpoint else []
+
+    for layer in chosen:  # nothing raises from here on
+        _change(layer, scaled)
+    for change in leaves.values():
+        change()
+    if scaled is not None:
+        unfused |= choose.graft_parents(model, others, set(chosen))
+    disable_encoder_fast_paths(model)
+    for causal_model in causal_models:
+        fuse_loss(causal_model)
+    for block in blocks:
+        checkpoint_block(block)
+    converted = {linears[layer][0]: layer for layer in chosen}
+    return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(leaves), unfused)
+
+
+def _change(layer: Any, recipe: Recipe | None) -> None:
+    """With no recipe, the layer becomes ternary."""
+    if recipe is None:
+        become(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DGraft)
+        return
+    if isinstance(layer, nn.Linear):
+        set_class(layer, MXLinear)
+    else:
+        become(layer, Conv1DGraft, _recipe=recipe)
+    layer.recipe = recipe
+
+
+def _tensor_parallel(linears: Linears) -> dict[nn.Module, str]:
+    """FSDP's DTensors do not count, since it gathers them before the forward."""
+    return {
+        linear: "its weight is a DTensor, which a BitLinear does not take"
+        for linear in linears
+        if is_dtensor(linear._parameters.get("weight")) and not is_fsdp_managed(linear)
+    }
+
+
+def _stacks(model: nn.Module) -> list[list[nn.Module]]:
+    stacks = find_stacks(model)
+    if not stacks:
+        raise ValueError(
+            "keep_first, keep_last and checkpoint need blocks: modules of one class that hold Linears, side by side in "
+            f"an nn.ModuleList, nn.ModuleDict or nn.Sequential; got a {type(model).__name__} with none"
+        )
+    return stacks
+
+
+def _kept(stacks: list[list[nn.Module]], first: int, last: int) -> dict[nn.Module, str]:
+    return {
+        module: f"keep_first={first}" if index < first else f"keep_last={last}"
+        for stack in stacks
+        for index, block in enumerate(stack)
+        if index < first or index >= len(stack) - last
+        for module in block.modules()
+    }
+
+
+def _stay_on_slow_path(module: nn.Module, args: object) -> None:
+    """A hook that does nothing: nn.TransformerEncoderLayer calls its children only if it or they have a hook."""
+
+
+def disable_encoder_fast_paths(model: nn.Module) -> None:
+    """Keep PyTorch's encoders from reading the weights directly in evaluation, in full precision and unannounced."""
+    for module in model.modules():
+        if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
+            continue
+        layers = [child for child in module.modules() if isinstance(child, MXLinear | BitLinear | FrozenLinear)]
+        if layers and isinstance(module, nn.TransformerEncoder):
+            on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
+            module.use_nested_tensor = False
+        elif layers and _stay_on_slow_path not in module._forward_pre_hooks.values():
+            on_revert(module, partial(_remove_hook, module.register_forward_pre_hook(_stay_on_slow_path).id))
+
+
+def _use_nested_tensor(use: bool, encoder: Any) -> None:
+    encoder.use_nested_tensor = use and not _holds_frozen(encoder)
+
+
+def _remove_hook(key: int, layer: nn.Module) -> None:
+    if not _holds_frozen(layer):
+        layer._forward_pre_hooks.pop(key, None)
+
+
+def _holds_frozen(module: nn.Module) -> bool:
+    return any(isinstance(child, FrozenLinear) for child in module.modules())

@@ -1,0 +1,149 @@
+"""Grafts by which a parent runs its children as fused nodes, and checkpoints itself.
+
+A parent of transformers still runs its own forward, whose details change with each release. It runs on a stand-in
+whose fused children only hand back results. What is never written in high precision is a `Pending`, so a forward
+that does anything else with it raises.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gpuopt.models.hf import BLOCKS, READERS, activation_of
+from gpuopt.nn.fusion import fuse, is_fusable
+from gpuopt.nn.graft import Graft, StandIn, is_unobserved, original_forward
+from gpuopt.nn.linear import Quantized
+from gpuopt.nn.norm import FusableNorm
+
+Tensor = torch.Tensor
+
+
+class Pending:
+    """A result that a fused node computes later: `norm` of x, or what lies inside an MLP."""
+
+    def __init__(self, norm: nn.Module | None, x: Tensor) -> None:
+        self.norm, self.x, self.shape = norm, x, x.shape
+
+    def __mul__(self, other: object) -> "Pending":
+        return self if other is self else self.__getattr__("__mul__")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"this release of transformers uses {name!r} of a tensor that gpuopt fuses away; convert with fuse=False"
+        )
+
+
+def _unchanged(x: Any) -> Any:
+    return x
+
+
+def _answer(source: Any, result: Tensor, layer: nn.Module, x: Any) -> Tensor:
+    return result if x is source else layer(x)
+
+
+def _fusable_activation(module: Any) -> str | None:
+    return activation_of(module) if isinstance(module, nn.Module) and is_unobserved(module) else None
+
+
+def reader_children(reader: Any) -> tuple[tuple[str, ...], str | None]:
+    """The names of the layers that a grafted attention or MLP offers to a node now, and the activation among them."""
+    names, child = READERS[reader._original.__name__]
+    if child is None:
+        return names, None
+    activation = _fusable_activation(getattr(reader, child))
+    return names if activation else names[:-1], activation  # without it, the first layers still share their input
+
+
+def deferred_norms(block: Any) -> dict[str, str]:
+    """The names of the norms that a grafted block leaves to a child now, each with that child's."""
+    return {
+        norm: reader
+        for norm, reader in BLOCKS[block._original.__name__].items()
+        if is_fusable(getattr(block, norm), FusableNorm) and is_fusable(getattr(block, reader), ReaderGraft)
+    }
+
+
+class ReaderGraft(Graft):
+    """An attention or an MLP."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        source = args[0] if args else kwargs.get("hidden_states")
+        if source is None:
+            return original_forward(self)(self, *args, **kwargs)
+        norm, x = (source.norm, source.x) if isinstance(source, Pending) else (None, source)
+        names, activation = reader_children(self)
+        layers = [getattr(self, name) for name in names]
+        x, outputs = fuse(x, norm, layers, activation)
+
+        parent: Any = self
+        if outputs is None:
+            source = x
+        else:
+            source = x if norm is None and activation is None else Pending(None, x)
+            answering = zip(names[-len(outputs) :], outputs, layers[-len(outputs) :], strict=True)
+            replaced: dict[str, Any] = {name: partial(_answer, source, y, layer) for name, y, layer in answering}
+            if activation is not None:
+                inner = (*names[:-1], READERS[self._original.__name__].activation or "")
+                replaced.update({name: _unchanged for name in inner})
+            parent = StandIn(self, **replaced)
+        if args:
+            return original_forward(self)(parent, source, *args[1:], **kwargs)
+        return original_forward(self)(parent, **{**kwargs, "hidden_states": source})
+
+
+class BlockGraft(Graft):
+    """Leaves each norm to the child that reads it."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        replaced = {name: partial(Pending, getattr(self, name)) for name in deferred_norms(self)}
+        return original_forward(self)(StandIn(self, **replaced), *args, **kwargs)
+
+
+def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Module], str | None]:
+    """The norm, the layers and the activation of the fused node that these modules begin with, or no layers."""
+    norm = modules[0] if is_fusable(modules[0], FusableNorm) else None
+    rest = modules if norm is None else modules[1:]
+    if rest and is_fusable(rest[0], Quantized):
+        activation = _fusable_activation(rest[1]) if len(rest) > 2 and is_fusable(rest[2], Quantized) else None
+        if activation is not None:
+            return norm, [rest[0], rest[2]], activation
+        if norm is not None:
+            return norm, [rest[0]], None
+    return None, [], None
+
+
+class SequentialGraft(Graft):
+    def forward(self, input: Any) -> Any:
+        modules: list[Any] = list(self._modules.values())
+        while modules:
+            norm, layers, activation = find_run(modules)
+            outputs = None
+            if layers:
+                input, outputs = fuse(input, norm, layers, activation)
+                modules = modules if norm is None else modules[1:]
+            if outputs is None:
+                input, modules = modules[0](input), modules[1:]
+            else:
+                input, modules = outputs[0], modules[2 * len(layers) - 1 :]
+        return input
+
+
+class CheckpointGraft(Graft):
+    _gpuopt_inner: type[Graft] | None = None  # a graft that the block would have had otherwise
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inner = self._gpuopt_inner
+        forward: Callable[..., Any] = original_forward(self) if inner is None else inner.forward
+        if not (self.training and torch.is_grad_enabled()):
+            return forward(self, *args, **kwargs)
+        return checkpoint(_call, forward, self, tuple(kwargs), *args, *kwargs.values(), use_reentrant=False)
+
+
+def _call(forward: Callable[..., Any], module: nn.Module, keywords: tuple[str, ...], *values: Any) -> Any:
+    """`checkpoint` finds the devices whose random state to keep among positional arguments alone."""
+    positional = len(values) - len(keywords)
+    return forward(module, *values[:positional], **dict(zip(keywords, values[positional:], strict=True)))

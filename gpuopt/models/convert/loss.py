@@ -1,0 +1,138 @@
+"""Fusing the output head of a Hugging Face causal language model with its loss.
+
+The model's own forward still runs, on a stand-in whose head makes no logits and hands its input to the loss.
+"""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gpuopt.models.convert.changes import become
+from gpuopt.nn.graft import Graft, StandIn, has_own_forward, is_unobserved, original_forward, own_class
+from gpuopt.ops.cross_entropy.function import linear_cross_entropy
+from gpuopt.runtime.checks import FLOAT_DTYPES
+from gpuopt.runtime.memory import PLAIN_TYPES
+
+Tensor = torch.Tensor
+
+# Classes whose forward does nothing to the logits between `lm_head` and `loss_function`, except that those marked True
+# apply `config.final_logit_softcapping`.
+_SOFTCAPS = {
+    "LlamaForCausalLM": False,
+    "MistralForCausalLM": False,
+    "Qwen2ForCausalLM": False,
+    "Qwen3ForCausalLM": False,
+    "GemmaForCausalLM": False,
+    "Gemma2ForCausalLM": True,
+    "Gemma3ForCausalLM": True,
+    "GPT2LMHeadModel": False,
+}
+
+
+class _HeadAndLoss:
+    """Stands in for a model's `lm_head` and `loss_function` during one forward."""
+
+    def __init__(self, head: nn.Linear, softcap: float | None) -> None:
+        self.head, self.softcap = head, softcap
+
+    def keep(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+    def loss(
+        self,
+        logits: None,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        return linear_cross_entropy(
+            self.hidden.flatten(0, -2),
+            self.head.weight,
+            shift_labels.flatten().to(self.hidden.device),
+            bias=self.head.bias,
+            ignore_index=ignore_index,
+            softcap=self.softcap,
+            num_items_in_batch=num_items_in_batch,
+        )
+
+
+class _FusedLoss(Graft):
+    _labels_position: int
+    _softcaps: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        labels = args[self._labels_position] if len(args) > self._labels_position else kwargs.get("labels")
+        if labels is None or not _can_bypass(self):
+            return original_forward(self)(self, *args, **kwargs)
+        return _fused_forward(self, args, kwargs)
+
+
+def _fused_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    fused = _HeadAndLoss(model.lm_head, model.config.final_logit_softcapping if model._softcaps else None)
+    config = StandIn(model.config, final_logit_softcapping=None)
+    stand_in = StandIn(model, lm_head=fused.keep, loss_function=fused.loss, config=config)
+    output = original_forward(model)(stand_in, *args, **kwargs)
+    # transformers leaves None out of a tuple, which would put the cache where the logits are looked for.
+    return (output[0], None, *output[1:]) if isinstance(output, tuple) else output
+
+
+def _can_bypass(model: Any) -> bool:
+    """Whether the head and the loss are the stock ones. Either can be changed at any time, so each call asks."""
+    head = model.lm_head
+    if type(head) is not nn.Linear or not is_unobserved(head):
+        return False
+    for tensor in (head.weight, head.bias):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES):
+            return False
+    return _has_stock_loss(model)
+
+
+def _has_stock_loss(model: Any) -> bool:
+    return model.loss_function is sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+
+
+def _known_class(module: nn.Module) -> str | None:
+    """The class in `_SOFTCAPS` whose forward the module runs, if any. A subclass may have inherited it."""
+    if isinstance(module, Graft):
+        kind = module._original
+    elif has_own_forward(module):
+        return None
+    else:
+        kind = own_class(module)
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    stock = owner.__module__.startswith("transformers.models.") and kind.forward.__module__ == owner.__module__
+    known = stock and owner.__name__ in _SOFTCAPS and code is not None and "loss_function" in code.co_names
+    return owner.__name__ if known else None
+
+
+def find_causal_models(model: nn.Module) -> list[nn.Module]:
+    """The modules in `model`, itself included, that `fuse_loss` takes. Raises if there are none."""
+    found = [module for module in model.modules() if _known_class(module)]
+    if not found:
+        raise ValueError(
+            f"fused_loss needs a model that is or contains one of transformers' {', '.join(_SOFTCAPS)}, with its "
+            f"forward not overridden, patched or wrapped; got {type(model).__name__}. Other models can call "
+            "gpuopt.linear_cross_entropy themselves"
+        )
+    return found
+
+
+def has_fused_loss(module: nn.Module) -> bool:
+    return isinstance(module, _FusedLoss)
+
+
+def fuse_loss(module: nn.Module) -> None:
+    """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
+    if not has_fused_loss(module):
+        position = list(inspect.signature(module.forward).parameters).index("labels")
+        become(module, _FusedLoss, _labels_position=position, _softcaps=_SOFTCAPS[_known_class(module) or ""])

@@ -1,0 +1,134 @@
+"""Finding a model's Linears, blocks and output head, and telling which Linears can be converted. Nothing is changed.
+
+A Linear here is an `nn.Linear` or transformers' `Conv1D`.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from gpuopt.models.hf import transformers_name
+from gpuopt.nn.bit import Ternary
+from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.graft import has_own_forward, is_bound, own_class
+from gpuopt.nn.linear import Quantized
+from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
+
+Linears = dict[Any, list[str]]
+REPLACED = "its forward has been replaced"
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in type(module).mro())
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def features_of(linear: Any) -> tuple[int, int]:
+    """How many it reads, and how many it writes."""
+    return tuple(linear.weight.shape) if is_conv1d(linear) else (linear.in_features, linear.out_features)
+
+
+def matrix_of(linear: Any) -> torch.Tensor:
+    """Its weight as [out_features, in_features]."""
+    return linear.weight.t() if is_conv1d(linear) else linear.weight
+
+
+def find_linears(model: nn.Module) -> Linears:
+    """Every Linear in the order of registration, with all the names that it is registered under."""
+    found: Linears = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _is_linear(module):
+            found.setdefault(module, []).append(name)
+    return found
+
+
+def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
+    """The outermost stacks of blocks: modules of one class that hold Linears, side by side in a container."""
+    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+        children = [child._modules.get("_orig_mod") or child for child in module.children()]  # under torch.compile's
+        blocks = [child for child in children if not _is_linear(child) and find_linears(child)]
+        several = len(blocks) > 1 or not isinstance(module, nn.Sequential)
+        alike = len({own_class(block).__name__ for block in blocks}) == 1
+        if several and alike and not isinstance(blocks[0], nn.ModuleList | nn.ModuleDict):  # those are never called
+            return [blocks]
+    return [stack for child in module.children() for stack in find_stacks(child)]
+
+
+def _is_adapter(names: list[str]) -> bool:
+    return any(part in ("lora_A", "lora_B") for name in names for part in name.split("."))
+
+
+def _declared_heads(module: nn.Module) -> set[nn.Module]:
+    """What `get_output_embeddings()` names, and all inside it, for each model that a wrapper or a container holds."""
+    declare = getattr(module, "get_output_embeddings", None)
+    head = declare() if callable(declare) else None
+    if isinstance(head, nn.Module):
+        return set(head.modules())
+    return {head for child in module.children() for head in _declared_heads(child)}
+
+
+def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
+    """The output heads: those declared, else any tied to an Embedding, else the last of several Linears."""
+    candidates = [linear for linear, names in linears.items() if not _is_adapter(names)]
+    declared = _declared_heads(model)
+    if declared:
+        return [linear for linear in candidates if linear in declared]
+    tables = {
+        id(table) for module in model.modules() if isinstance(module, nn.Embedding) for table in module.parameters()
+    }
+    tied = [linear for linear in candidates if any(id(parameter) in tables for parameter in linear.parameters())]
+    return tied or (candidates[-1:] if len(candidates) > 1 else [])
+
+
+def _is_ordinary(linear: Any) -> bool:
+    """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
+    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(linear.weight)
+    return plain or is_fsdp_managed(linear)
+
+
+def has_foreign_forward(linear: nn.Module) -> bool:
+    """Whether its forward has been replaced, other than by the hook with which a `device_map` moves its input."""
+    hook = getattr(linear, "_hf_hook", None)
+    only_moves = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
+    if only_moves and isinstance(linear.forward, partial) and linear.forward.func.__module__ == "accelerate.hooks":
+        return not is_bound(linear._old_forward, type(linear).forward, linear)
+    return has_own_forward(linear)
+
+
+def obstacle(linear: Any, names: list[str]) -> str | None:
+    """Why this Linear cannot be converted, or None if it can."""
+    if isinstance(linear, FrozenLinear):
+        return "already frozen"
+    if isinstance(linear, Quantized):
+        return "already an MXLinear (assign to its recipe, or revert the model first)"
+    if isinstance(linear, Ternary):
+        return "already a BitLinear (revert the model first)"
+    if isinstance(linear, NonDynamicallyQuantizableLinear):
+        return "nn.MultiheadAttention reads its weight and never calls it"
+    if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
+        return f"a subclass with its own behaviour ({type(linear).__name__})"
+    if has_foreign_forward(linear):
+        return REPLACED
+    if not _is_ordinary(linear):
+        return f"its weight is a tensor subclass ({type(linear.weight).__name__})"
+    if linear.weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {linear.weight.dtype}"
+    if _is_adapter(names):
+        return "a LoRA adapter"
+    return None

@@ -1,0 +1,161 @@
+"""`freeze`: replacing a model's Linears by ones that hold only packed weights."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuopt.models.convert.changes import forget_changes
+from gpuopt.models.discover import (
+    REPLACED,
+    Linears,
+    check_model,
+    features_of,
+    find_heads,
+    find_linears,
+    has_foreign_forward,
+    is_conv1d,
+    is_fsdp_managed,
+    matrix_of,
+    obstacle,
+)
+from gpuopt.models.freeze.calibrate import hessians
+from gpuopt.models.freeze.surroundings import adjust_surroundings
+from gpuopt.models.hf import FUSED_WHEN_SERVED
+from gpuopt.models.report import Report, count_parameters, summarize
+from gpuopt.models.skip import match_skipped
+from gpuopt.nn.bit import BitLinear, Ternary
+from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.graft import Graft, set_class
+from gpuopt.nn.linear import MXLinear
+from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
+from gpuopt.quant.frozen.pack import pack
+from gpuopt.runtime.checks import check_choice, check_flag, is_dtensor
+
+
+def freeze(
+    model: nn.Module,
+    format: str,
+    *,
+    skip: str | Iterable[str] = (),
+    calibration: Iterable[Any] | None = None,
+    include_head: bool = False,
+) -> Report:
+    """Quantize the weights of the model's Linears and `Conv1D`s for good, in place, and drop the originals.
+
+    Each module stays the same object, with its bias, hooks and mode. Gradients still reach its input and its bias.
+    Layers that `convert` has changed freeze too. If this raises, the model is unchanged.
+
+    Args:
+        model: Any module, or a single Linear.
+        format: "mxfp8", "mxfp4", "nvfp4", "fp8-128x128", "ternary", "quip-2", "quip-3" or "quip-4".
+        skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
+        calibration: For QuIP# alone, batches to run the model on: each a tensor, a tuple of arguments or a mapping of
+            keywords. Without them, weights round to their nearest codes, which loses much more.
+        include_head: Freeze the output head too. An embedding that is tied to it keeps the original.
+
+    Raises:
+        ValueError: A pattern skips no Linear, no Linear is left to freeze, or a weight is not finite.
+    """
+    check_model(model)
+    check_choice("format", format, PACKINGS)
+    check_flag("include_head", include_head)
+    packing = PACKINGS[format]
+    if calibration is not None and not packing.is_rotated:
+        raise ValueError(f"calibration must be None for {format}, which does not use it; only QuIP# does")
+    linears = find_linears(model)
+    if not linears:
+        raise ValueError(f"model has nothing to freeze: there is no nn.Linear in this {type(model).__name__}")
+    spared, heads = match_skipped(skip, model, linears), find_heads(model, linears)
+    if not include_head:
+        spared = dict.fromkeys(heads, "the output head (include_head=True freezes it)") | spared
+    reasons = {layer: freezing_obstacle(layer, names, packing) or spared.get(layer) for layer, names in linears.items()}
+    for layer in linears:
+        if reasons[layer] is None and layer.weight.is_meta:
+            reasons[layer] = "its weight is on the meta device"
+        elif reasons[layer] is None and any("modules_to_save" in name.split(".") for name in linears[layer]):
+            reasons[layer] = "a copy that PEFT trains"
+    chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
+    skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
+    skipped |= {name: "experts in one tensor, which are not Linears" for name in _stacked_experts(model)}
+    if not chosen:
+        raise ValueError("\n".join(["model has nothing to freeze: every Linear is skipped.", *summarize(skipped)]))
+
+    report = Report(
+        converted={names[0]: f"frozen to {format}" for names in chosen.values()},
+        skipped=skipped,
+        heads=tuple(linears[head][0] for head in heads),
+        converted_parameters=count_parameters(nn.ModuleList(chosen)),
+        total_parameters=count_parameters(model),
+    )
+    with torch.inference_mode(False), torch.no_grad():  # a backward must be able to save the parts
+        packed = dict(_pack_all(model, chosen, packing, calibration))
+    for layer in chosen:  # nothing raises from here on
+        become_frozen(layer, format, packed[layer], isinstance(layer, Ternary))
+    adjust_surroundings(model)
+    return report
+
+
+def _stacked_experts(model: nn.Module) -> list[str]:
+    """They hold most of such a model's weights, so the report must say that they stay."""
+    return [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
+
+
+def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | None:
+    """Why this Linear cannot be frozen, or None if it can."""
+    if isinstance(layer, Graft) or type(layer) in (MXLinear, BitLinear):
+        reason = REPLACED if has_foreign_forward(layer) else None
+    else:
+        reason = obstacle(layer, names)
+    if reason is not None:
+        return reason
+    if is_dtensor(layer.weight) or is_fsdp_managed(layer):
+        return "its weight is sharded"
+    if "weight" not in layer._parameters:
+        return "its weight is computed"
+    if isinstance(layer, Ternary) and packing.element != "ternary":
+        return 'a BitLinear, which freezes only to "ternary"'
+    return "it has no weights" if 0 in features_of(layer) else None
+
+
+def become_frozen(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -> None:
+    """Change a Linear that has no `freezing_obstacle`. It cannot fail."""
+    (in_features, out_features), conv1d = features_of(layer), is_conv1d(layer)
+    dtype = layer._parameters.pop("weight").dtype
+    forget_changes(layer)
+    for name in ("_recipe", "_was_built", "_copies"):
+        vars(layer).pop(name, None)
+    set_class(layer, FrozenLinear)
+    vars(layer).update(in_features=in_features, out_features=out_features, format=format, rounds_tokens=rounds_tokens)
+    layer._dtype, layer._was_conv1d = dtype, conv1d
+    layer._buffers.update({name: part for name, part in packed._asdict().items() if part is not None})
+
+
+def _pack_all(
+    model: nn.Module, layers: Linears, packing: Packing, calibration: Iterable[Any] | None
+) -> Iterator[tuple[nn.Module, Packed]]:
+    largest = {layer: torch.stack(layer.weight.aminmax()).abs().max().cpu() for layer in layers}
+    for layer, found in largest.items():
+        if not found.isfinite():
+            raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {found}")
+    if calibration is not None:
+        for layer, hessian in hessians(model, list(layers), calibration):
+            yield layer, pack(matrix_of(layer), packing, hessian)
+        return
+    groups = fused_when_served(layers) if packing.name == "nvfp4" else []
+    shared = {layer: max(largest[member] for member in group) for group in groups for layer in group}
+    for layer in layers:
+        size = shared[layer].to(layer.weight.device) if layer in shared else None
+        yield layer, pack(matrix_of(layer), packing, largest=size)
+
+
+def fused_when_served(layers: Linears) -> list[list[Any]]:
+    """The sets of these layers that an inference engine joins into one matrix, with one NVFP4 tensor scale."""
+    groups: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
+    for layer, names in layers.items():
+        parent, _, own = names[0].removesuffix(".base_layer").rpartition(".")  # PEFT wraps a layer in place
+        for siblings in FUSED_WHEN_SERVED:
+            if own in siblings:
+                groups.setdefault((parent, siblings), []).append(layer)
+    return [group for group in groups.values() if len(group) > 1]

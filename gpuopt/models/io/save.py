@@ -1,0 +1,44 @@
+"""`save`: writing a frozen model to one file."""
+
+import os
+from collections.abc import Hashable
+
+from torch import nn
+
+from gpuopt.models.discover import check_model
+from gpuopt.models.io.file_format import Contents, Layer, import_safetensors, write
+from gpuopt.models.io.staging import check_path, staged_file
+from gpuopt.models.io.state import check_has_values, frozen_layers, identity, separate, slots_of
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a frozen model's parameters, buffers and formats to a safetensors file, for `load`.
+
+    An earlier file is replaced in one step, and is untouched if this raises.
+
+    Args:
+        model: A module with at least one frozen layer. Wrappers such as `torch.compile`'s and DDP's leave no trace.
+        path: The file, in a folder that exists.
+
+    Raises:
+        ValueError: The model is not frozen, is sharded or offloaded, or has state other than tensors.
+    """
+    check_model(model)
+    path = check_path("path", path)
+    import_safetensors()
+    if path.exists() and not path.is_file():
+        raise (IsADirectoryError if path.is_dir() else ValueError)(f"path must be a regular file; got {path}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"path must be in a folder that exists; got {path}")
+    layers = {
+        name: Layer(it.format, it.out_features, it.in_features, it.rounds_tokens, str(it._dtype).removeprefix("torch."))
+        for name, it in frozen_layers(model).items()
+    }
+    slots = slots_of(model)
+    check_has_values(slots)
+    first: dict[Hashable, str] = {}
+    homes = {name: first.setdefault(identity(slot.tensor), name) for name, slot in slots.items()}
+    stored = separate({name: slots[name].tensor.detach().cpu().resolve_conj().contiguous() for name in first.values()})
+    transient = [name for name, slot in slots.items() if not slot.is_persistent]
+    with staged_file(path) as staged:
+        write(staged, Contents({name: stored[home] for name, home in homes.items()}, layers, transient))

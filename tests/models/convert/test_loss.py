@@ -1,0 +1,211 @@
+"""The fused loss in real, tiny transformers models."""
+
+import copy
+import inspect
+import json
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from gpuopt import MXLinear, revert
+from gpuopt.models.convert.loss import find_causal_models, fuse_loss, has_fused_loss
+from tests.oracle import assert_same
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = dict(vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, bos_token_id=1, eos_token_id=2)
+DECODER = dict(SIZES, intermediate_size=48, num_key_value_heads=1, head_dim=16)
+FAMILIES = {
+    **dict.fromkeys(("mistral", "qwen2", "qwen3", "gemma", "gemma3_text"), DECODER),
+    "llama": dict(DECODER, final_logit_softcapping=0.1),  # which Llama does not read
+    "gemma2": dict(DECODER, final_logit_softcapping=0.1),
+    "gpt2": SIZES,
+}
+
+
+def build(family="llama", device="cpu", **options):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES.get(family, DECODER), **options)
+    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+
+
+def fused(model):
+    model = copy.deepcopy(model)
+    for module in find_causal_models(model):
+        fuse_loss(module)
+    return model
+
+
+def batch(device="cpu"):
+    tokens = torch.randint(3, 50, (2, 7), device=device)
+    return {"input_ids": tokens, "labels": tokens.index_fill(1, torch.tensor([2], device=device), -100)}
+
+
+def step(model, **inputs):
+    """The logits, and then the loss and the gradients."""
+    model.zero_grad()
+    output = model(**inputs)
+    output.loss.backward()
+    grads = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    return output.logits, [
+        output.loss,
+        *(grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in grads),
+    ]
+
+
+def assert_trains_alike(model, plain, bypassed=True, **inputs):
+    logits, found = step(model, **inputs)
+    assert (logits is None) == bypassed
+    torch.testing.assert_close(found, step(plain, **inputs)[1])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_same_loss_and_gradients_without_logits(real_device, family):
+    plain = build(family, real_device)
+    assert_trains_alike(fused(plain), plain, **batch(real_device))
+
+
+def test_gemma3_can_cap_its_logits_too():
+    plain = build("gemma3_text", final_logit_softcapping=0.1)
+    assert_trains_alike(fused(plain), plain, **batch())
+
+
+def test_the_arguments_of_the_loss():
+    plain, inputs = build(), batch()
+    model, tokens = fused(plain), inputs["input_ids"]
+    for options in (
+        {"num_items_in_batch": 40},
+        {"num_items_in_batch": torch.tensor(40)},
+        {"shift_labels": tokens.flip(1)},
+        {"labels": tokens, "ignore_index": int(tokens[0, 3])},
+        {"labels": tokens[:, -3:], "logits_to_keep": 3},
+    ):
+        assert_trains_alike(model, plain, **inputs | options)
+
+
+def test_positional_labels_and_tuples():
+    plain, inputs = build(), batch()
+    arguments = [inputs.get(name) for name in inspect.signature(plain.forward).parameters][:6]
+    found, expected = (model(*arguments, return_dict=False) for model in (fused(plain), plain))
+    assert found[1] is None and list(map(type, found[2:])) == list(map(type, expected[2:]))
+    torch.testing.assert_close(found[0], expected[0])
+
+
+def test_autocast_with_gradient_checkpointing(real_device):
+    plain, inputs = build(device=real_device, use_cache=False).train(), batch(real_device)
+    model = fused(plain)
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    with torch.autocast(real_device.type, torch.bfloat16):
+        torch.testing.assert_close(step(model, **inputs)[1], step(plain, **inputs)[1], rtol=0.02, atol=0.01)
+
+
+def test_nothing_changes_without_labels():
+    plain, tokens = build("gemma2"), batch()["input_ids"]
+    model = fused(plain)
+    assert_same(model(tokens).logits, plain(tokens).logits)
+    assert_same(*(each.generate(tokens, max_new_tokens=2, do_sample=False) for each in (model, plain)))
+
+
+def halved_loss(logits, labels, vocab_size, **_):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * 2),
+        lambda model: setattr(model, "lm_head", MXLinear.from_linear(model.lm_head)),
+        lambda model: nn.utils.parametrize.register_parametrization(model.lm_head, "weight", nn.Tanh()),
+        lambda model: setattr(model, "loss_function", halved_loss),
+        lambda model: setattr(model, "loss_type", "ForMaskedLM"),
+        lambda model: model.double(),
+    ],
+    ids=["hook", "subclass", "parametrized", "loss_function", "loss_type", "float64"],
+)
+def test_a_changed_head_or_loss_takes_the_ordinary_path(change):
+    plain = build()
+    model = fused(plain)
+    change(model), change(plain)
+    assert_trains_alike(model, plain, bypassed=False, **batch())
+
+
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
+def test_inside_peft(targets):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
+    plain = peft.get_peft_model(build(), config)
+    assert find_causal_models(plain) == [plain.get_base_model()]
+    assert_trains_alike(fused(plain), plain, bypassed="lm_head" not in targets, **batch())
+
+
+def test_it_passes_for_the_model_that_it_was(tmp_path):
+    plain = build()
+    model = fused(plain)
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    assert_same(model.state_dict(), plain.state_dict())
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_trains_alike(clone, plain, **batch())
+
+
+def test_fusing_twice_and_unfusing():
+    plain = build()
+    model = fused(fused(plain))
+    assert has_fused_loss(model) and not has_fused_loss(plain)
+    revert(model), revert(model)
+    assert type(model) is type(plain) and vars(model).keys() == vars(plain).keys()
+
+
+def test_compiles_whole(real_device):
+    plain = build("gemma2", real_device, use_cache=False)
+    model = torch.compile(fused(plain), fullgraph=True, backend="eager")
+    assert_trains_alike(model, plain, **batch(real_device), num_items_in_batch=torch.tensor(40, device=real_device))
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("sharded_head, fused_first", [(False, True), (False, False), (True, True)])
+def test_fsdp(mesh, sharded_head, fused_first):
+    plain = build()
+    model = fused(plain) if fused_first else copy.deepcopy(plain)
+    for module in [*model.model.layers, *[model.lm_head] * sharded_head, model]:
+        fully_shard(module, mesh=mesh)
+    fuse_loss(model)
+    for _ in range(2):
+        assert_trains_alike(model, plain, bypassed=not sharded_head, **batch())
+
+
+def test_a_dtensor_weight_is_left_to_the_head(mesh):
+    model = fused(build())
+    model.lm_head.weight = nn.Parameter(distribute_tensor(model.lm_head.weight.detach(), mesh))
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        model(**batch())
+
+
+def test_only_known_forwards_are_found():
+    class Inherits(transformers.LlamaForCausalLM):
+        pass
+
+    class LlamaForCausalLM(Inherits):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs).logits
+
+    wrapped = build()
+    wrapped.forward = torch.no_grad()(wrapped.forward)
+    heir = Inherits(wrapped.config)
+    assert find_causal_models(nn.ModuleList([heir, wrapped])) == [heir] and not has_fused_loss(heir)
+    for model in (nn.Linear(2, 2), heir.model, LlamaForCausalLM(heir.config), wrapped, build("granite")):
+        with pytest.raises(ValueError, match=f"fused_loss needs .* got {type(model).__name__}"):
+            find_causal_models(model)
