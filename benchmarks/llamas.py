@@ -11,7 +11,7 @@ import torch
 import gpuopt
 from benchmarks.measure import Work
 from gpuopt.models.convert.fused import BlockGraft, ReaderGraft
-from gpuopt.nn.graft import Graft, ungraft
+from gpuopt.models.convert.patching import Graft, ungraft
 from gpuopt.ops.cross_entropy import sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 

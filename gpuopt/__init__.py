@@ -4,7 +4,7 @@ from gpuopt import _legacy  # noqa: F401
 from gpuopt.models.audit import audit
 from gpuopt.models.audit.report import AuditReport
 from gpuopt.models.convert import convert
-from gpuopt.models.convert.changes import revert
+from gpuopt.models.convert.patching import revert
 from gpuopt.models.convert.reuse import reuse_weights
 from gpuopt.models.freeze import freeze
 from gpuopt.models.io.export import export

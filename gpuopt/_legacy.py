@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 
 from gpuopt.models.audit import advice, measure, report
-from gpuopt.models.convert import changes, fused, layers, loss, recompute, reuse
+from gpuopt.models.convert import encoders, fused, layers, loss, patching, recompute, reuse
 from gpuopt.models.freeze import surroundings
 from gpuopt.models.io import export, load, save
 
@@ -13,9 +13,12 @@ _MOVED = {
     "models.audit_advice.Advice": advice.Advice,
     "models.audit_measure.ProductAudit": measure.ProductAudit,
     "models.audit_report.AuditReport": report.AuditReport,
-    "models.changes._restore": changes._restore,
-    "models.changes.revert": changes.revert,
+    "models.changes._restore": patching._restore,
+    "models.changes.revert": patching.revert,
     "models.checkpoints._disable": recompute._disable,
+    "models.convert._remove_hook": encoders._remove_hook,
+    "models.convert._stay_on_slow_path": encoders._stay_on_slow_path,
+    "models.convert._use_nested_tensor": encoders._use_nested_tensor,
     "models.export.export": export.export,
     "models.leaves.BitConv1DGraft": layers.BitConv1DGraft,
     "models.leaves.Conv1DGraft": layers.Conv1DGraft,
@@ -30,6 +33,7 @@ _MOVED = {
     "models.parents.SequentialGraft": fused.SequentialGraft,
     "models.reuse.reuse_weights": reuse.reuse_weights,
     "models.save.save": save.save,
+    "nn.graft._blank": patching._blank,
 }
 
 # Importing a path imports gpuopt first, and then finds the path here.

@@ -3,6 +3,8 @@
 A Linear here is an `nn.Linear` or transformers' `Conv1D`.
 """
 
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -12,9 +14,10 @@ from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gpuopt.models.hf import transformers_name
+from gpuopt.models.report import summarize
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.graft import has_own_forward, is_bound, own_class
+from gpuopt.nn.hooks import has_own_forward, is_bound
 from gpuopt.nn.linear import Quantized
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 
@@ -25,6 +28,12 @@ REPLACED = "its forward has been replaced"
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, or the one under it if FSDP has made a class for this module alone."""
+    bases = type(module).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:
@@ -132,3 +141,22 @@ def obstacle(linear: Any, names: list[str]) -> str | None:
     if _is_adapter(names):
         return "a LoRA adapter"
     return None
+
+
+def match_skipped(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dict[nn.Module, str]:
+    """The modules that `skip` names, directly or through a module that holds them, each with its reason."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    matched: dict[nn.Module, str] = {}
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip must hold fnmatch patterns as strings; got {pattern!r}")
+        hits = [
+            module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+        ]
+        if not any(module in linears for module in hits):
+            known = summarize({names[0]: "The Linears are" for names in linears.values()})[0].strip()
+            raise ValueError(f"skip pattern {pattern!r} matches no Linear. {known}")
+        matched = dict.fromkeys(hits, f"matches {pattern!r}") | matched
+    return matched

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gpuopt.nn.activation import GELU
-from gpuopt.nn.graft import Graft
+from gpuopt.nn.fusion import Patched
 from gpuopt.ops.activation.function import APPROXIMATIONS
 
 
@@ -60,7 +60,7 @@ _ACTIVATIONS = {"GELUActivation": "gelu", "SiLUActivation": "silu", **dict.fromk
 
 def transformers_name(module: Any) -> str | None:
     """The name of the module's class, if transformers defines it. A user's subclass has another module."""
-    defined = module._original if isinstance(module, Graft) else type(module)
+    defined = module._original if isinstance(module, Patched) else type(module)
     return defined.__name__ if defined.__module__.startswith("transformers.") else None
 
 

@@ -5,11 +5,17 @@ from typing import Any
 
 import torch
 
-from gpuopt.nn.graft import Graft, is_unobserved
+from gpuopt.nn.hooks import is_unobserved
 from gpuopt.nn.linear import MXLinear, Quantized
 from gpuopt.nn.norm import FusableNorm, RMSNorm
 from gpuopt.quant.fused.function import try_fused
 from gpuopt.runtime.checks import is_local_float
+
+
+class Patched(torch.nn.Module):
+    """A module of another library's class, `_original`, to which `convert` has given a forward of gpuopt's."""
+
+    _original: type[torch.nn.Module]
 
 
 def is_fusable(module: Any, kind: type) -> bool:
@@ -17,7 +23,7 @@ def is_fusable(module: Any, kind: type) -> bool:
     if not isinstance(module, kind):
         return False
     forward = type(module).forward  # type: ignore[attr-defined]
-    ours = isinstance(module, Graft) or forward is MXLinear.forward or forward is RMSNorm.forward
+    ours = isinstance(module, Patched) or forward is MXLinear.forward or forward is RMSNorm.forward
     return ours and is_unobserved(module)  # type: ignore[arg-type]
 
 

@@ -1,16 +1,16 @@
 """`convert`: turning a model's Linears into MXLinears or BitLinears, and fusing what surrounds them."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from gpuopt.models.convert import choose
-from gpuopt.models.convert.changes import become, on_revert
 from gpuopt.models.convert.describe import make_report
+from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.layers import BitConv1DGraft, Conv1DGraft
 from gpuopt.models.convert.loss import find_causal_models, fuse_loss
+from gpuopt.models.convert.patching import become, set_class
 from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.discover import (
     Linears,
@@ -20,13 +20,11 @@ from gpuopt.models.discover import (
     find_linears,
     find_stacks,
     is_fsdp_managed,
+    match_skipped,
     obstacle,
 )
 from gpuopt.models.report import Report, summarize
-from gpuopt.models.skip import match_skipped
 from gpuopt.nn.bit import BitLinear
-from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.graft import set_class
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import BITNET, Recipe, get_recipe
 from gpuopt.runtime.checks import check_flag, is_dtensor
@@ -156,33 +154,3 @@ def _kept(stacks: list[list[nn.Module]], first: int, last: int) -> dict[nn.Modul
         if index < first or index >= len(stack) - last
         for module in block.modules()
     }
-
-
-def _stay_on_slow_path(module: nn.Module, args: object) -> None:
-    """A hook that does nothing: nn.TransformerEncoderLayer calls its children only if it or they have a hook."""
-
-
-def disable_encoder_fast_paths(model: nn.Module) -> None:
-    """Keep PyTorch's encoders from reading the weights directly in evaluation, in full precision and unannounced."""
-    for module in model.modules():
-        if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
-            continue
-        layers = [child for child in module.modules() if isinstance(child, MXLinear | BitLinear | FrozenLinear)]
-        if layers and isinstance(module, nn.TransformerEncoder):
-            on_revert(module, partial(_use_nested_tensor, module.use_nested_tensor))
-            module.use_nested_tensor = False
-        elif layers and _stay_on_slow_path not in module._forward_pre_hooks.values():
-            on_revert(module, partial(_remove_hook, module.register_forward_pre_hook(_stay_on_slow_path).id))
-
-
-def _use_nested_tensor(use: bool, encoder: Any) -> None:
-    encoder.use_nested_tensor = use and not _holds_frozen(encoder)
-
-
-def _remove_hook(key: int, layer: nn.Module) -> None:
-    if not _holds_frozen(layer):
-        layer._forward_pre_hooks.pop(key, None)
-
-
-def _holds_frozen(module: nn.Module) -> bool:
-    return any(isinstance(child, FrozenLinear) for child in module.modules())

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuopt.models.convert.changes import become
 from gpuopt.models.convert.fused import (
     BlockGraft,
     ReaderGraft,
@@ -15,10 +14,11 @@ from gpuopt.models.convert.fused import (
     find_run,
 )
 from gpuopt.models.convert.layers import GELUGraft, NormGraft, find_rule
+from gpuopt.models.convert.patching import Graft, become
 from gpuopt.models.discover import REPLACED
 from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, READERS, activation_of, transformers_name
 from gpuopt.nn.activation import GELU
-from gpuopt.nn.graft import Graft, has_own_forward
+from gpuopt.nn.hooks import has_own_forward
 from gpuopt.nn.norm import FusableNorm, RMSNorm
 
 Change = Callable[[], None]

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gpuopt.models.convert.patching import Graft, StandIn, original_forward
 from gpuopt.models.hf import BLOCKS, READERS, activation_of
 from gpuopt.nn.fusion import fuse, is_fusable
-from gpuopt.nn.graft import Graft, StandIn, is_unobserved, original_forward
+from gpuopt.nn.hooks import is_unobserved
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from gpuopt.models.convert.patching import Graft, StandIn, original_forward
 from gpuopt.models.hf import activation_of
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.graft import Graft, StandIn, original_forward
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.ops.activation.function import gelu

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.models.convert.changes import become
-from gpuopt.nn.graft import Graft, StandIn, has_own_forward, is_unobserved, original_forward, own_class
+from gpuopt.models.convert.patching import Graft, StandIn, become, original_forward
+from gpuopt.models.discover import own_class
+from gpuopt.nn.hooks import has_own_forward, is_unobserved
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.runtime.checks import FLOAT_DTYPES
 from gpuopt.runtime.memory import PLAIN_TYPES

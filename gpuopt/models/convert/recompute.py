@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from gpuopt.models.convert.changes import become, on_revert
 from gpuopt.models.convert.fused import CheckpointGraft
+from gpuopt.models.convert.patching import Graft, become, on_revert, ungraft
 from gpuopt.models.hf import is_pretrained, transformers_name
-from gpuopt.nn.graft import Graft, has_own_forward, ungraft
+from gpuopt.nn.hooks import has_own_forward
 
 
 def _switch(model: Any, verb: str) -> Callable[..., None]:

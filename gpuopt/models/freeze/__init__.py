@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuopt.models.convert.changes import forget_changes
+from gpuopt.models.convert.patching import forget_changes, set_class
 from gpuopt.models.discover import (
     REPLACED,
     Linears,
@@ -17,6 +17,7 @@ from gpuopt.models.discover import (
     has_foreign_forward,
     is_conv1d,
     is_fsdp_managed,
+    match_skipped,
     matrix_of,
     obstacle,
 )
@@ -24,10 +25,9 @@ from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.freeze.surroundings import adjust_surroundings
 from gpuopt.models.hf import FUSED_WHEN_SERVED
 from gpuopt.models.report import Report, count_parameters, summarize
-from gpuopt.models.skip import match_skipped
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.graft import Graft, set_class
+from gpuopt.nn.fusion import Patched
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
 from gpuopt.quant.frozen.pack import pack
@@ -104,7 +104,7 @@ def _stacked_experts(model: nn.Module) -> list[str]:
 
 def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this Linear cannot be frozen, or None if it can."""
-    if isinstance(layer, Graft) or type(layer) in (MXLinear, BitLinear):
+    if isinstance(layer, Patched) or type(layer) in (MXLinear, BitLinear):
         reason = REPLACED if has_foreign_forward(layer) else None
     else:
         reason = obstacle(layer, names)

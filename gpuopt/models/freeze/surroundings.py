@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from gpuopt.models.convert import disable_encoder_fast_paths
+from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.hf import is_pretrained
 from gpuopt.nn.frozen import FrozenLinear
 

@@ -4,24 +4,25 @@ The module keeps its identity, attributes and hooks, and is still an instance of
 go by that name: transformers writes it into a checkpoint, and picks the layers to shard or initialise by it.
 """
 
-import functools
 import inspect
 import types
-import weakref
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.modules import module as modules
 
-from gpuopt.runtime.library import is_in_backward
+from gpuopt.models.discover import check_model, own_class
+from gpuopt.nn.fusion import Patched
+from gpuopt.nn.hooks import is_bound
+from gpuopt.nn.linear import MXLinear, Quantized
+
+_UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 
 
-class Graft(nn.Module):
+class Graft(Patched):
     """The base of the mixins that `graft` takes. Each defines `forward`."""
 
-    _original: type[nn.Module]
     _mixin: type["Graft"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,7 @@ class Graft(nn.Module):
         return _blank, (self._original, self._mixin), self.__getstate__()
 
 
-@functools.cache
+@cache
 def _grafted(original: Any, mixin: Any) -> type[Graft]:
     def shared(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may keep this forward after the graft has gone.
@@ -49,12 +50,6 @@ def _blank(original: Any, mixin: Any) -> nn.Module:
     return object.__new__(_grafted(original, mixin))
 
 
-def own_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class, or the one under it if FSDP has made a class for this module alone."""
-    bases = type(module).__bases__
-    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
-
-
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     """Replace `own_class(module)`."""
     if own_class(module) is not type(module):
@@ -65,15 +60,6 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
     for name, value in vars(module).items():  # accelerate's hooks keep the forward that they wrap, bound
         if is_bound(value, old, module):
             vars(module)[name] = types.MethodType(new.forward, module)
-
-
-def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
-    return isinstance(value, types.MethodType) and value.__func__ is function and value.__self__ is module
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether the module's forward has been replaced by something that its class does not have."""
-    return "forward" in module.__dict__ and not is_bound(module.__dict__["forward"], type(module).forward, module)
 
 
 def graft(module: nn.Module, mixin: type[Graft]) -> None:
@@ -103,37 +89,54 @@ class StandIn:
         return self._replaced[name] if name in self._replaced else getattr(self._module, name)
 
 
-def _is_observed(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or modules._global_forward_pre_hooks
-        or modules._global_forward_hooks
-        or modules._global_backward_pre_hooks
-        or modules._global_backward_hooks
-        or module._compiled_call_impl is not None
-        or has_own_forward(module)
-    )
+def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
+    vars(module)[_UNDO] = (undo, *vars(module).get(_UNDO, ()))
 
 
-_observed_last: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+def forget_changes(module: nn.Module) -> None:
+    """Make `revert` leave the module as it is."""
+    vars(module).pop(_UNDO, None)
 
 
-def is_unobserved(module: nn.Module) -> bool:
-    """Whether calling the module would run its class's forward and nothing else.
+def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Module) -> None:
+    set_class(module, original)
+    for name in added:
+        vars(module).pop(name, None)
 
-    A checkpoint's repeat must save what its forward did. So during backward, a hook that has gone since still counts.
+
+def become(module: nn.Module, new: type[nn.Module], **attributes: object) -> None:
+    """Give the module a subclass of its class, or a graft, and the attributes that this needs."""
+    on_revert(module, partial(_restore, own_class(module), tuple(attributes)))
+    if issubclass(new, Graft):
+        graft(module, new)
+    else:
+        set_class(module, new)
+    vars(module).update(attributes)
+
+
+def revert(model: nn.Module) -> None:
+    """Undo every `convert` of the model and its parts, in place. Parameters, hooks and modes are kept.
+
+    Modules that were built from gpuopt's classes stay as they are, and so do frozen ones.
+
+    Raises:
+        ValueError: A converted module has been given a parametrization since. Nothing is changed then.
     """
-    if torch.compiler.is_compiling():
-        return not _is_observed(module)
-    if _is_observed(module):
-        _observed_last.add(module)
-        return False
-    if module in _observed_last:
-        if is_in_backward():
-            return False
-        if torch.is_grad_enabled():
-            _observed_last.discard(module)
-    return True
+    check_model(model)
+    changed = {module: name for name, module in model.named_modules() if _UNDO in vars(module) or _is_converted(module)}
+    for module, name in changed.items():
+        if nn.utils.parametrize.is_parametrized(module) and own_class(module).__name__.startswith("Parametrized"):
+            raise ValueError(f"model must have no parametrization on a converted module; got one on {name!r}")
+    for module in changed:
+        if isinstance(module, Quantized):
+            module._drop_copies()
+        for undo in vars(module).pop(_UNDO, ()):
+            undo(module)
+        if _is_converted(module):
+            _restore(nn.Linear, ("_recipe",), module)
+
+
+def _is_converted(module: nn.Module) -> bool:
+    """Such a Linear has no record of the change, so that its pickle names no more than MXLinear and Recipe."""
+    name = own_class(module).__name__.removeprefix("Parametrized")
+    return isinstance(module, MXLinear) and not module._was_built and name == MXLinear.__name__
