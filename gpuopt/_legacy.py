@@ -3,19 +3,19 @@
 import sys
 from types import ModuleType
 
+from gpuopt.models import hf
 from gpuopt.models.audit import advice, measure, report
-from gpuopt.models.convert import encoders, fused, layers, loss, patching, recompute, reuse
-from gpuopt.models.freeze import surroundings
+from gpuopt.models.convert import encoders, fused, layers, loss, patching, reuse
 from gpuopt.models.io import export, load, save
 
 _MOVED = {
-    "models.around_frozen._warn_of_save_pretrained": surroundings._warn_of_save_pretrained,
+    "models.around_frozen._warn_of_save_pretrained": hf._warn_of_save_pretrained,
     "models.audit_advice.Advice": advice.Advice,
     "models.audit_measure.ProductAudit": measure.ProductAudit,
     "models.audit_report.AuditReport": report.AuditReport,
     "models.changes._restore": patching._restore,
     "models.changes.revert": patching.revert,
-    "models.checkpoints._disable": recompute._disable,
+    "models.checkpoints._disable": hf.disable_checkpointing,
     "models.convert._remove_hook": encoders._remove_hook,
     "models.convert._stay_on_slow_path": encoders._stay_on_slow_path,
     "models.convert._use_nested_tensor": encoders._use_nested_tensor,

@@ -5,7 +5,6 @@ A Linear here is an `nn.Linear` or transformers' `Conv1D`.
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from torch import nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from gpuopt.models.hf import transformers_name
+from gpuopt.models.hf import ACTIVATIONS, declared_heads, has_foreign_forward, is_adapter, is_conv1d, transformers_name
 from gpuopt.models.report import summarize
+from gpuopt.nn.activation import GELU
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.hooks import has_own_forward, is_bound
 from gpuopt.nn.linear import Quantized
+from gpuopt.ops.activation.function import APPROXIMATIONS
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 
 Linears = dict[Any, list[str]]
@@ -40,10 +40,6 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in type(module).mro())
-
-
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
@@ -56,6 +52,15 @@ def features_of(linear: Any) -> tuple[int, int]:
 def matrix_of(linear: Any) -> torch.Tensor:
     """Its weight as [out_features, in_features]."""
     return linear.weight.t() if is_conv1d(linear) else linear.weight
+
+
+def activation_of(module: Any) -> str | None:
+    """Which of gpuopt's activations the module computes, if any."""
+    if type(module) in (nn.GELU, GELU):
+        return APPROXIMATIONS.get(module.approximate)
+    if type(module) in (nn.SiLU, nn.ReLU):
+        return "silu" if type(module) is nn.SiLU else "relu"
+    return ACTIVATIONS.get(transformers_name(module) or "")
 
 
 def find_linears(model: nn.Module) -> Linears:
@@ -79,23 +84,10 @@ def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
     return [stack for child in module.children() for stack in find_stacks(child)]
 
 
-def _is_adapter(names: list[str]) -> bool:
-    return any(part in ("lora_A", "lora_B") for name in names for part in name.split("."))
-
-
-def _declared_heads(module: nn.Module) -> set[nn.Module]:
-    """What `get_output_embeddings()` names, and all inside it, for each model that a wrapper or a container holds."""
-    declare = getattr(module, "get_output_embeddings", None)
-    head = declare() if callable(declare) else None
-    if isinstance(head, nn.Module):
-        return set(head.modules())
-    return {head for child in module.children() for head in _declared_heads(child)}
-
-
 def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
     """The output heads: those declared, else any tied to an Embedding, else the last of several Linears."""
-    candidates = [linear for linear, names in linears.items() if not _is_adapter(names)]
-    declared = _declared_heads(model)
+    candidates = [linear for linear, names in linears.items() if not is_adapter(names)]
+    declared = declared_heads(model)
     if declared:
         return [linear for linear in candidates if linear in declared]
     tables = {
@@ -109,15 +101,6 @@ def _is_ordinary(linear: Any) -> bool:
     """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
     plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(linear.weight)
     return plain or is_fsdp_managed(linear)
-
-
-def has_foreign_forward(linear: nn.Module) -> bool:
-    """Whether its forward has been replaced, other than by the hook with which a `device_map` moves its input."""
-    hook = getattr(linear, "_hf_hook", None)
-    only_moves = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
-    if only_moves and isinstance(linear.forward, partial) and linear.forward.func.__module__ == "accelerate.hooks":
-        return not is_bound(linear._old_forward, type(linear).forward, linear)
-    return has_own_forward(linear)
 
 
 def obstacle(linear: Any, names: list[str]) -> str | None:
@@ -138,7 +121,7 @@ def obstacle(linear: Any, names: list[str]) -> str | None:
         return f"its weight is a tensor subclass ({type(linear.weight).__name__})"
     if linear.weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {linear.weight.dtype}"
-    if _is_adapter(names):
+    if is_adapter(names):
         return "a LoRA adapter"
     return None
 

@@ -15,8 +15,8 @@ from gpuopt.models.convert.fused import (
 )
 from gpuopt.models.convert.layers import GELUGraft, NormGraft, find_rule
 from gpuopt.models.convert.patching import Graft, become
-from gpuopt.models.discover import REPLACED
-from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, READERS, activation_of, transformers_name
+from gpuopt.models.discover import REPLACED, activation_of
+from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, READERS, transformers_name
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.hooks import has_own_forward
 from gpuopt.nn.norm import FusableNorm, RMSNorm

@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gpuopt.models.convert.patching import Graft, StandIn, original_forward
-from gpuopt.models.hf import BLOCKS, READERS, activation_of
+from gpuopt.models.discover import activation_of
+from gpuopt.models.hf import BLOCKS, READERS
 from gpuopt.nn.fusion import fuse, is_fusable
 from gpuopt.nn.hooks import is_unobserved
 from gpuopt.nn.linear import Quantized

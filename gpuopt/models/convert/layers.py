@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gpuopt.models.convert.patching import Graft, StandIn, original_forward
-from gpuopt.models.hf import activation_of
+from gpuopt.models.discover import activation_of
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm

@@ -4,7 +4,6 @@ The model's own forward still runs, on a stand-in whose head makes no logits and
 """
 
 import inspect
-import sys
 from typing import Any
 
 import torch
@@ -13,25 +12,13 @@ from torch import nn
 
 from gpuopt.models.convert.patching import Graft, StandIn, become, original_forward
 from gpuopt.models.discover import own_class
+from gpuopt.models.hf import SOFTCAPS, causal_name, has_stock_loss
 from gpuopt.nn.hooks import has_own_forward, is_unobserved
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.runtime.checks import FLOAT_DTYPES
 from gpuopt.runtime.memory import PLAIN_TYPES
 
 Tensor = torch.Tensor
-
-# Classes whose forward does nothing to the logits between `lm_head` and `loss_function`, except that those marked True
-# apply `config.final_logit_softcapping`.
-_SOFTCAPS = {
-    "LlamaForCausalLM": False,
-    "MistralForCausalLM": False,
-    "Qwen2ForCausalLM": False,
-    "Qwen3ForCausalLM": False,
-    "GemmaForCausalLM": False,
-    "Gemma2ForCausalLM": True,
-    "Gemma3ForCausalLM": True,
-    "GPT2LMHeadModel": False,
-}
 
 
 class _HeadAndLoss:
@@ -94,26 +81,13 @@ def _can_bypass(model: Any) -> bool:
     for tensor in (head.weight, head.bias):
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES):
             return False
-    return _has_stock_loss(model)
-
-
-def _has_stock_loss(model: Any) -> bool:
-    return model.loss_function is sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+    return has_stock_loss(model)
 
 
 def _known_class(module: nn.Module) -> str | None:
-    """The class in `_SOFTCAPS` whose forward the module runs, if any. A subclass may have inherited it."""
     if isinstance(module, Graft):
-        kind = module._original
-    elif has_own_forward(module):
-        return None
-    else:
-        kind = own_class(module)
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-    stock = owner.__module__.startswith("transformers.models.") and kind.forward.__module__ == owner.__module__
-    known = stock and owner.__name__ in _SOFTCAPS and code is not None and "loss_function" in code.co_names
-    return owner.__name__ if known else None
+        return causal_name(module._original)
+    return None if has_own_forward(module) else causal_name(own_class(module))
 
 
 def find_causal_models(model: nn.Module) -> list[nn.Module]:
@@ -121,7 +95,7 @@ def find_causal_models(model: nn.Module) -> list[nn.Module]:
     found = [module for module in model.modules() if _known_class(module)]
     if not found:
         raise ValueError(
-            f"fused_loss needs a model that is or contains one of transformers' {', '.join(_SOFTCAPS)}, with its "
+            f"fused_loss needs a model that is or contains one of transformers' {', '.join(SOFTCAPS)}, with its "
             f"forward not overridden, patched or wrapped; got {type(model).__name__}. Other models can call "
             "gpuopt.linear_cross_entropy themselves"
         )
@@ -136,4 +110,4 @@ def fuse_loss(module: nn.Module) -> None:
     """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
     if not has_fused_loss(module):
         position = list(inspect.signature(module.forward).parameters).index("labels")
-        become(module, _FusedLoss, _labels_position=position, _softcaps=_SOFTCAPS[_known_class(module) or ""])
+        become(module, _FusedLoss, _labels_position=position, _softcaps=SOFTCAPS[_known_class(module) or ""])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import forget_changes, set_class
 from gpuopt.models.discover import (
     REPLACED,
@@ -14,16 +15,20 @@ from gpuopt.models.discover import (
     features_of,
     find_heads,
     find_linears,
-    has_foreign_forward,
-    is_conv1d,
     is_fsdp_managed,
     match_skipped,
     matrix_of,
     obstacle,
 )
 from gpuopt.models.freeze.calibrate import hessians
-from gpuopt.models.freeze.surroundings import adjust_surroundings
-from gpuopt.models.hf import FUSED_WHEN_SERVED
+from gpuopt.models.hf import (
+    fused_when_served,
+    has_foreign_forward,
+    is_conv1d,
+    is_trained_copy,
+    untranspose_adapter,
+    warn_on_save_pretrained,
+)
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear
@@ -74,7 +79,7 @@ def freeze(
     for layer in linears:
         if reasons[layer] is None and layer.weight.is_meta:
             reasons[layer] = "its weight is on the meta device"
-        elif reasons[layer] is None and any("modules_to_save" in name.split(".") for name in linears[layer]):
+        elif reasons[layer] is None and is_trained_copy(linears[layer]):
             reasons[layer] = "a copy that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
@@ -132,6 +137,14 @@ def become_frozen(layer: Any, format: str, packed: Packed, rounds_tokens: bool) 
     layer._buffers.update({name: part for name, part in packed._asdict().items() if part is not None})
 
 
+def adjust_surroundings(model: nn.Module) -> None:
+    """Adjust the modules of other libraries around layers that have just been frozen."""
+    disable_encoder_fast_paths(model)
+    for module in model.modules():
+        untranspose_adapter(module)
+        warn_on_save_pretrained(module)
+
+
 def _pack_all(
     model: nn.Module, layers: Linears, packing: Packing, calibration: Iterable[Any] | None
 ) -> Iterator[tuple[nn.Module, Packed]]:
@@ -148,14 +161,3 @@ def _pack_all(
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None
         yield layer, pack(matrix_of(layer), packing, largest=size)
-
-
-def fused_when_served(layers: Linears) -> list[list[Any]]:
-    """The sets of these layers that an inference engine joins into one matrix, with one NVFP4 tensor scale."""
-    groups: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
-    for layer, names in layers.items():
-        parent, _, own = names[0].removesuffix(".base_layer").rpartition(".")  # PEFT wraps a layer in place
-        for siblings in FUSED_WHEN_SERVED:
-            if own in siblings:
-                groups.setdefault((parent, siblings), []).append(layer)
-    return [group for group in groups.values() if len(group) > 1]

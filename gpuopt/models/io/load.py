@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gpuopt.models.discover import check_model, features_of, find_linears
-from gpuopt.models.freeze import become_frozen, freezing_obstacle
-from gpuopt.models.freeze.surroundings import adjust_surroundings
+from gpuopt.models.freeze import adjust_surroundings, become_frozen, freezing_obstacle
 from gpuopt.models.io.file_format import Contents, Layer, damaged, read
 from gpuopt.models.io.staging import check_path
 from gpuopt.models.io.state import Slot, identity, modules_of, qualify, slots_of, some

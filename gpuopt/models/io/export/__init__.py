@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from gpuopt.models.discover import check_model
-from gpuopt.models.freeze import fused_when_served
-from gpuopt.models.hf import is_pretrained, transformers_name
+from gpuopt.models.hf import fused_when_served, has_adapters, is_pretrained, transformers_name
 from gpuopt.models.io.export.layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_obstacle
 from gpuopt.models.io.export.names import stored_names
 from gpuopt.models.io.staging import check_path, staged_directory
@@ -81,8 +80,7 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
 
 def _pretrained(model: nn.Module) -> Any:
     model = unwrap(model)
-    has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
-    if has_adapters or getattr(model, "_hf_peft_config_loaded", False):
+    if has_adapters(model):
         raise ValueError(
             "model must have no PEFT adapters. Write them with save_pretrained and export what unload() returns, or "
             "merge them into the unfrozen model and freeze that"
