@@ -10,8 +10,8 @@ import torch
 
 import gpuopt
 from benchmarks.measure import Work
-from gpuopt.models.convert.fused import BlockGraft, ReaderGraft
-from gpuopt.models.convert.patching import Graft, ungraft
+from gpuopt.models.convert.fused import BlockPatch, ProjectionGroupPatch
+from gpuopt.models.convert.patching import Patch, unpatch
 from gpuopt.ops.cross_entropy import sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 
@@ -46,12 +46,12 @@ def _liger(model: Model) -> None:
     model.forward = mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rotary)(model.forward)
 
 
-def _without(model: Model, *grafts: type) -> None:
+def _without(model: Model, *patches: type) -> None:
     """The conversion short of the fused loss and of these fusions."""
     gpuopt.convert(model)
     for module in model.modules():
-        if isinstance(module, Graft) and isinstance(module, grafts):
-            ungraft(module)
+        if isinstance(module, Patch) and isinstance(module, patches):
+            unpatch(module)
 
 
 def _without_cublas(model: Model) -> None:
@@ -68,9 +68,9 @@ _ours = partial(gpuopt.convert, fused_loss=True)
 # Each has what the one before it has, but that the last two are alternatives.
 FUSIONS: dict[str, Callable[[Model], object]] = {
     "Linears alone": partial(gpuopt.convert, fuse=False),
-    "+ RMSNorm swapped": lambda model: _without(model, BlockGraft, ReaderGraft),
-    "+ MLP in one node": lambda model: _without(model, BlockGraft, type(model.model.layers[0].self_attn)),
-    "+ q, k, v in one node": lambda model: _without(model, BlockGraft),
+    "+ RMSNorm swapped": lambda model: _without(model, BlockPatch, ProjectionGroupPatch),
+    "+ MLP in one node": lambda model: _without(model, BlockPatch, type(model.model.layers[0].self_attn)),
+    "+ q, k, v in one node": lambda model: _without(model, BlockPatch),
     "+ RMSNorm in those nodes": _without,
     "+ fused loss": _ours,
     "with W requantized": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=True)),

@@ -1,4 +1,4 @@
-"""Finding a model's Linears, blocks and output head, and telling which Linears can be converted. Nothing is changed.
+"""Discovering a model's Linears, blocks and output head, and why a Linear is skipped. Nothing is changed.
 
 A Linear here is an `nn.Linear` or transformers' `Conv1D`.
 """
@@ -103,7 +103,7 @@ def _is_ordinary(linear: Any) -> bool:
     return plain or is_fsdp_managed(linear)
 
 
-def obstacle(linear: Any, names: list[str]) -> str | None:
+def skip_reason(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot be converted, or None if it can."""
     if isinstance(linear, FrozenLinear):
         return "already frozen"

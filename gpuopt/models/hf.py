@@ -14,7 +14,7 @@ from gpuopt.nn.fusion import Patched
 from gpuopt.nn.hooks import has_own_forward, is_bound
 
 
-class Reader(NamedTuple):
+class ProjectionGroup(NamedTuple):
     """The children that a module applies to its input: side by side, or as an MLP around the `activation` child."""
 
     layers: tuple[str, ...]
@@ -22,18 +22,18 @@ class Reader(NamedTuple):
 
 
 _DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
-_QKV = Reader(("q_proj", "k_proj", "v_proj"))
+_QKV = ProjectionGroup(("q_proj", "k_proj", "v_proj"))
 
-READERS = {
+PROJECTION_GROUPS = {
     **{f"{family}Attention": _QKV for family in (*_DECODERS, "ViT")},
-    **{f"{family}MLP": Reader(("gate_proj", "up_proj", "down_proj"), "act_fn") for family in _DECODERS},
-    **dict.fromkeys(("BertSelfAttention", "ViTSelfAttention"), Reader(("query", "key", "value"))),
-    "GPT2MLP": Reader(("c_fc", "c_proj"), "act"),
-    "ViTMLP": Reader(("fc1", "fc2"), "activation_fn"),
-    "T5Attention": Reader(("q", "k", "v")),
+    **{f"{family}MLP": ProjectionGroup(("gate_proj", "up_proj", "down_proj"), "act_fn") for family in _DECODERS},
+    **dict.fromkeys(("BertSelfAttention", "ViTSelfAttention"), ProjectionGroup(("query", "key", "value"))),
+    "GPT2MLP": ProjectionGroup(("c_fc", "c_proj"), "act"),
+    "ViTMLP": ProjectionGroup(("fc1", "fc2"), "activation_fn"),
+    "T5Attention": ProjectionGroup(("q", "k", "v")),
     # T5's MLPs have dropout before their last layer.
-    "T5DenseActDense": Reader(("wi",)),
-    "T5DenseGatedActDense": Reader(("wi_0", "wi_1")),
+    "T5DenseActDense": ProjectionGroup(("wi",)),
+    "T5DenseGatedActDense": ProjectionGroup(("wi_0", "wi_1")),
 }
 CROSS_ATTENTION = "EncDecAttention"  # T5's name for an attention whose keys come from another input
 

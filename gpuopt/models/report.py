@@ -18,8 +18,8 @@ class Report:
         heads: The qualified names of the output heads: one for most models.
         converted_parameters: Elements in the converted layers' parameters.
         total_parameters: Elements in all the model's parameters.
-        fused: What each swapped norm or activation, and each parent that fuses its children, now runs.
-        unfused: The reason for each RMSNorm that was not swapped, and each known parent that cannot fuse at present.
+        fused: What each swapped norm or activation, and each fused module, now runs.
+        unfused: The reason for each RMSNorm that was not swapped, and each known module that cannot fuse at present.
         too_small: The converted layers that are too narrow to run faster than in bfloat16 at any token count.
     """
 

@@ -1,4 +1,4 @@
-"""Running a parent's children as one fused node, unless that would bypass something."""
+"""Running a module's children as one fused node, unless that would bypass something."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpuopt.models.audit.advice import advise
 from gpuopt.models.audit.probe import Probe
 from gpuopt.models.audit.report import AuditReport
-from gpuopt.models.discover import check_model, find_heads, find_linears, is_fsdp_managed, obstacle
+from gpuopt.models.discover import check_model, find_heads, find_linears, is_fsdp_managed, skip_reason
 from gpuopt.models.preserve import preserved
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
@@ -46,7 +46,7 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
     converted: dict[nn.Module, Recipe] = {layer: layer.recipe for layer in names if isinstance(layer, Quantized)}
     recipes = converted
     if asked is not None or not converted:
-        convertible = {layer for layer, aliases in linears.items() if obstacle(layer, aliases) is None}
+        convertible = {layer for layer, aliases in linears.items() if skip_reason(layer, aliases) is None}
         recipes = {layer: asked or Recipe() for layer in names if layer in convertible or layer in converted}
     if not recipes:
         raise ValueError(f"model has nothing to audit: no layer of this {type(model).__name__} can be converted")

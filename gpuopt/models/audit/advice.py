@@ -21,7 +21,7 @@ class Advice(NamedTuple):
 
 
 def advise(figures: dict[str, ProductAudit], recipe: Recipe, is_head: bool) -> Advice | None:
-    """None for a layer that can stay as it is. A recipe that folds on some card is judged as if it folded here."""
+    """None for a layer that can stay as it is. A recipe that folds on some device is judged as if it folded here."""
     errors = [
         f"{product} is off by {found.exact_error:.1%}"
         for product, found in figures.items()

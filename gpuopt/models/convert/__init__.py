@@ -8,9 +8,9 @@ from torch import nn
 from gpuopt.models.convert import choose
 from gpuopt.models.convert.describe import make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
-from gpuopt.models.convert.layers import BitConv1DGraft, Conv1DGraft
+from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
 from gpuopt.models.convert.loss import find_causal_models, fuse_loss
-from gpuopt.models.convert.patching import become, set_class
+from gpuopt.models.convert.patching import patch, set_class
 from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.discover import (
     Linears,
@@ -21,7 +21,7 @@ from gpuopt.models.discover import (
     find_stacks,
     is_fsdp_managed,
     match_skipped,
-    obstacle,
+    skip_reason,
 )
 from gpuopt.models.report import Report, summarize
 from gpuopt.nn.bit import BitLinear
@@ -51,9 +51,9 @@ def convert(
     Args:
         model: Any module, or a single Linear.
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`. Or "bitnet",
-            which makes `BitLinear`s. No parent runs those as one node.
+            which makes `BitLinear`s. Those are never fused into one node.
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
-        fuse: Also swap RMSNorms and GELUs, and let known parents run their children as one autograd node.
+        fuse: Also swap RMSNorms and GELUs, and let known modules run their children as one autograd node.
         fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
         min_features: Layers with fewer input or output features than this are skipped.
         include_head: Convert the output head too. It is the layer that quantizing harms most.
@@ -84,7 +84,7 @@ def convert(
 
     chosen, skipped = [], {}
     for linear, names in linears.items():
-        reason = obstacle(linear, names) or spared.get(linear)
+        reason = skip_reason(linear, names) or spared.get(linear)
         if reason is None and linear in heads and not include_head:
             reason = "the output head (include_head=True converts it)"
         if reason is None and min(features_of(linear)) < min_features:
@@ -97,33 +97,33 @@ def convert(
         raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
     causal_models = find_causal_models(model) if fused_loss else []
     others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
-    leaves, unfused = choose.choose_leaves(others, set(chosen))
+    layer_patches, unfused = choose.choose_layer_patches(others, set(chosen))
     blocks = enable_own_checkpointing(model, [block for stack in stacks for block in stack]) if checkpoint else []
 
     for layer in chosen:  # nothing raises from here on
         _change(layer, scaled)
-    for change in leaves.values():
+    for change in layer_patches.values():
         change()
     if scaled is not None:
-        unfused |= choose.graft_parents(model, others, set(chosen))
+        unfused |= choose.patch_fused_modules(model, others, set(chosen))
     disable_encoder_fast_paths(model)
     for causal_model in causal_models:
         fuse_loss(causal_model)
     for block in blocks:
         checkpoint_block(block)
     converted = {linears[layer][0]: layer for layer in chosen}
-    return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(leaves), unfused)
+    return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(layer_patches), unfused)
 
 
 def _change(layer: Any, recipe: Recipe | None) -> None:
     """With no recipe, the layer becomes ternary."""
     if recipe is None:
-        become(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DGraft)
+        patch(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DPatch)
         return
     if isinstance(layer, nn.Linear):
         set_class(layer, MXLinear)
     else:
-        become(layer, Conv1DGraft, _recipe=recipe)
+        patch(layer, Conv1DPatch, _recipe=recipe)
     layer.recipe = recipe
 
 

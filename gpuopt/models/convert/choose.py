@@ -1,4 +1,4 @@
-"""Choosing which norms, activations and parents `convert` changes."""
+"""Choosing the norms and activations that `convert` patches, and the modules that it fuses."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from gpuopt.models.convert.fused import (
-    BlockGraft,
-    ReaderGraft,
-    SequentialGraft,
+    BlockPatch,
+    ProjectionGroupPatch,
+    SequentialPatch,
     find_run,
 )
-from gpuopt.models.convert.layers import GELUGraft, NormGraft, find_rule
-from gpuopt.models.convert.patching import Graft, become
+from gpuopt.models.convert.layers import GELUPatch, NormPatch, find_rule
+from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.discover import REPLACED, activation_of
-from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, READERS, transformers_name
+from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, PROJECTION_GROUPS, transformers_name
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.hooks import has_own_forward
 from gpuopt.nn.norm import FusableNorm, RMSNorm
@@ -24,7 +24,7 @@ from gpuopt.nn.norm import FusableNorm, RMSNorm
 Change = Callable[[], None]
 
 
-def choose_leaves(
+def choose_layer_patches(
     modules: dict[str, nn.Module], chosen: Collection[nn.Module]
 ) -> tuple[dict[str, Change], dict[str, str]]:
     """The change for each norm and GELU that gpuopt's kernels match, and why each other RMSNorm stays.
@@ -36,7 +36,7 @@ def choose_leaves(
     has_float64 = any(p.dtype == torch.float64 for module in modules.values() for p in module.parameters(False))
     near = {child for parent in modules.values() if _holds(parent, chosen) for child in parent.children()}
     for name, module in modules.items():
-        if isinstance(module, Graft | FusableNorm | GELU):
+        if isinstance(module, Patch | FusableNorm | GELU):
             continue
         outcome: Change | str
         if module not in near:
@@ -57,16 +57,16 @@ def _swap(module: nn.Module) -> Change | str:
     if has_own_forward(module):
         return REPLACED
     if type(module) is nn.GELU:
-        return partial(become, module, GELU)
+        return partial(patch, module, GELU)
     if type(module) is nn.RMSNorm:
-        return partial(become, module, RMSNorm, round_before_weight=False, weight_offset=0.0)
+        return partial(patch, module, RMSNorm, round_before_weight=False, weight_offset=0.0)
     foreign = transformers_name(module)
     if foreign is None:
         return "its class is not known"
     if activation_of(module) in ("gelu", "gelu-tanh"):
-        return partial(become, module, GELUGraft)
+        return partial(patch, module, GELUPatch)
     if "Norm" in foreign and (rule := find_rule(module)):
-        return partial(become, module, NormGraft, _rule=rule)
+        return partial(patch, module, NormPatch, _rule=rule)
     return "it does not compute what gpuopt.rms_norm does"
 
 
@@ -74,30 +74,36 @@ def _holds(parent: nn.Module, layers: Collection[nn.Module]) -> bool:
     return any(module in layers for module in parent.modules())
 
 
-def _graft_for(name: str, module: nn.Module) -> type[Graft] | None:
+def _patch_for(name: str, module: nn.Module) -> type[Patch] | None:
     known = transformers_name(module)
-    if known in READERS and not name.endswith(CROSS_ATTENTION):
-        layers, activation = READERS[known]
-        return ReaderGraft if all(hasattr(module, child) for child in (*layers, activation or layers[0])) else None
+    if known in PROJECTION_GROUPS and not name.endswith(CROSS_ATTENTION):
+        layers, activation = PROJECTION_GROUPS[known]
+        return (
+            ProjectionGroupPatch
+            if all(hasattr(module, child) for child in (*layers, activation or layers[0]))
+            else None
+        )
     if known in BLOCKS:
-        return BlockGraft if all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair) else None
-    return SequentialGraft if type(module) is nn.Sequential and _runs(module) else None
+        return BlockPatch if all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair) else None
+    return SequentialPatch if type(module) is nn.Sequential and _runs(module) else None
 
 
-def graft_parents(model: nn.Module, modules: dict[str, nn.Module], chosen: Collection[nn.Module]) -> dict[str, str]:
+def patch_fused_modules(
+    model: nn.Module, modules: dict[str, nn.Module], chosen: Collection[nn.Module]
+) -> dict[str, str]:
     """Each decides on every call what it can fuse, since hooks and adapters come and go. Returns why any cannot."""
     reasons, blocks = {}, set()
     for name, module in modules.items():
-        mixin = None if isinstance(module, Graft) or not _holds(module, chosen) else _graft_for(name, module)
+        mixin = None if isinstance(module, Patch) or not _holds(module, chosen) else _patch_for(name, module)
         if mixin is not None and has_own_forward(module):
             reasons[name] = REPLACED
-        elif mixin is BlockGraft:
+        elif mixin is BlockPatch:
             blocks.add(type(module))
         elif mixin is not None:
-            become(module, mixin)
-    # Blocks are found by their class, to be sharded, so those that were left alone get the idle graft too.
+            patch(module, mixin)
+    # Blocks are found by their class, to be sharded, so those that were left alone get the idle patch too.
     for module in [module for module in model.modules() if type(module) in blocks]:
-        become(module, BlockGraft)
+        patch(module, BlockPatch)
     return reasons
 
 

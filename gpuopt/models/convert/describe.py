@@ -6,7 +6,13 @@ from typing import Any
 from torch import nn
 
 from gpuopt.models.convert.choose import Node, _runs
-from gpuopt.models.convert.fused import BlockGraft, ReaderGraft, SequentialGraft, deferred_norms, reader_children
+from gpuopt.models.convert.fused import (
+    BlockPatch,
+    ProjectionGroupPatch,
+    SequentialPatch,
+    deferred_norms,
+    projections_of,
+)
 from gpuopt.models.convert.loss import has_fused_loss
 from gpuopt.models.discover import features_of
 from gpuopt.models.report import Report, count_parameters
@@ -33,14 +39,16 @@ def make_report(
     fused |= {name: "output head > loss" for name, module in model.named_modules() if has_fused_loss(module)}
     unfused, sizes = dict(unswapped), {layer: features_of(layer) for layer in converted.values()}
     for name, nodes in find_nodes(model).items():
-        reasons = [reason for _, layers, _ in nodes if (reason := node_obstacle(layers))]
+        reasons = [reason for _, layers, _ in nodes if (reason := node_skip_reason(layers))]
         if reasons:
             unfused[name] = reasons[0]
             continue
         fused[name] = "; ".join(map(describe_node, nodes))
         for _, layers, activation in nodes:  # layers that share their input count as one
-            readers = layers if activation is None else layers[:-1]
-            sizes |= dict.fromkeys(readers, (features_of(readers[0])[0], sum(features_of(r)[1] for r in readers)))
+            projections = layers if activation is None else layers[:-1]
+            sizes |= dict.fromkeys(
+                projections, (features_of(projections[0])[0], sum(features_of(r)[1] for r in projections))
+            )
     return Report(
         converted={name: layer._path() for name, layer in converted.items()},
         skipped=skipped,
@@ -58,24 +66,24 @@ def _is_too_small(in_features: int, out_features: int) -> bool:
 
 
 def find_nodes(model: nn.Module) -> dict[str, list[Node]]:
-    """What each grafted parent would fuse now, if its layers allow."""
+    """What each fused module would run as one node now, if its layers allow."""
     norms = {
-        getattr(module, reader): getattr(module, norm)
+        getattr(module, group): getattr(module, norm)
         for module in model.modules()
-        if isinstance(module, BlockGraft)
-        for norm, reader in deferred_norms(module).items()
+        if isinstance(module, BlockPatch)
+        for norm, group in deferred_norms(module).items()
     }
     nodes = {}
     for name, module in model.named_modules():
-        if isinstance(module, ReaderGraft):
-            children, activation = reader_children(module)
+        if isinstance(module, ProjectionGroupPatch):
+            children, activation = projections_of(module)
             nodes[name] = [(norms.get(module), [getattr(module, child) for child in children], activation)]
-        elif isinstance(module, SequentialGraft) or vars(module).get("_gpuopt_inner") is SequentialGraft:
+        elif isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
             nodes[name] = _runs(module)
     return nodes
 
 
-def node_obstacle(layers: Collection[Any]) -> str | None:
+def node_skip_reason(layers: Collection[Any]) -> str | None:
     """Why these layers must be called one by one, or None if they need not."""
     if not all(is_fusable(layer, Quantized) for layer in layers):
         return "a layer in it is not converted, or has a hook or an adapter"
@@ -86,7 +94,10 @@ def node_obstacle(layers: Collection[Any]) -> str | None:
 
 def describe_node(node: Node) -> str:
     norm, layers, activation = node
-    readers = len(layers) - (activation is not None)
+    projections = len(layers) - (activation is not None)
     steps = [] if norm is None else ["RMSNorm"]
-    steps += ["Linear" if readers == 1 else f"{readers} Linears", *([activation, "Linear"] if activation else [])]
+    steps += [
+        "Linear" if projections == 1 else f"{projections} Linears",
+        *([activation, "Linear"] if activation else []),
+    ]
     return " > ".join(steps)

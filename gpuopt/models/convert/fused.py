@@ -1,6 +1,6 @@
-"""Grafts by which a parent runs its children as fused nodes, and checkpoints itself.
+"""Fused modules: the patches by which a module runs its children as fused nodes, or checkpoints itself.
 
-A parent of transformers still runs its own forward, whose details change with each release. It runs on a stand-in
+A module of transformers still runs its own forward, whose details change with each release. It runs on a proxy
 whose fused children only hand back results. What is never written in high precision is a `Pending`, so a forward
 that does anything else with it raises.
 """
@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gpuopt.models.convert.patching import Graft, StandIn, original_forward
+from gpuopt.models.convert.patching import Patch, Proxy, original_forward
 from gpuopt.models.discover import activation_of
-from gpuopt.models.hf import BLOCKS, READERS
+from gpuopt.models.hf import BLOCKS, PROJECTION_GROUPS
 from gpuopt.nn.fusion import fuse, is_fusable
 from gpuopt.nn.hooks import is_unobserved
 from gpuopt.nn.linear import Quantized
@@ -51,37 +51,37 @@ def _fusable_activation(module: Any) -> str | None:
     return activation_of(module) if isinstance(module, nn.Module) and is_unobserved(module) else None
 
 
-def reader_children(reader: Any) -> tuple[tuple[str, ...], str | None]:
-    """The names of the layers that a grafted attention or MLP offers to a node now, and the activation among them."""
-    names, child = READERS[reader._original.__name__]
+def projections_of(group: Any) -> tuple[tuple[str, ...], str | None]:
+    """The names of the layers that a patched attention or MLP offers to a node now, and the activation among them."""
+    names, child = PROJECTION_GROUPS[group._original.__name__]
     if child is None:
         return names, None
-    activation = _fusable_activation(getattr(reader, child))
+    activation = _fusable_activation(getattr(group, child))
     return names if activation else names[:-1], activation  # without it, the first layers still share their input
 
 
 def deferred_norms(block: Any) -> dict[str, str]:
-    """The names of the norms that a grafted block leaves to a child now, each with that child's."""
+    """The names of the norms that a patched block leaves to a child now, each with that child's."""
     return {
-        norm: reader
-        for norm, reader in BLOCKS[block._original.__name__].items()
-        if is_fusable(getattr(block, norm), FusableNorm) and is_fusable(getattr(block, reader), ReaderGraft)
+        norm: group
+        for norm, group in BLOCKS[block._original.__name__].items()
+        if is_fusable(getattr(block, norm), FusableNorm) and is_fusable(getattr(block, group), ProjectionGroupPatch)
     }
 
 
-class ReaderGraft(Graft):
-    """An attention or an MLP."""
+class ProjectionGroupPatch(Patch):
+    """An attention or an MLP, whose projections read the same input."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         source = args[0] if args else kwargs.get("hidden_states")
         if source is None:
             return original_forward(self)(self, *args, **kwargs)
         norm, x = (source.norm, source.x) if isinstance(source, Pending) else (None, source)
-        names, activation = reader_children(self)
+        names, activation = projections_of(self)
         layers = [getattr(self, name) for name in names]
         x, outputs = fuse(x, norm, layers, activation)
 
-        parent: Any = self
+        proxy: Any = self
         if outputs is None:
             source = x
         else:
@@ -89,20 +89,20 @@ class ReaderGraft(Graft):
             answering = zip(names[-len(outputs) :], outputs, layers[-len(outputs) :], strict=True)
             replaced: dict[str, Any] = {name: partial(_answer, source, y, layer) for name, y, layer in answering}
             if activation is not None:
-                inner = (*names[:-1], READERS[self._original.__name__].activation or "")
+                inner = (*names[:-1], PROJECTION_GROUPS[self._original.__name__].activation or "")
                 replaced.update({name: _unchanged for name in inner})
-            parent = StandIn(self, **replaced)
+            proxy = Proxy(self, **replaced)
         if args:
-            return original_forward(self)(parent, source, *args[1:], **kwargs)
-        return original_forward(self)(parent, **{**kwargs, "hidden_states": source})
+            return original_forward(self)(proxy, source, *args[1:], **kwargs)
+        return original_forward(self)(proxy, **{**kwargs, "hidden_states": source})
 
 
-class BlockGraft(Graft):
+class BlockPatch(Patch):
     """Leaves each norm to the child that reads it."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         replaced = {name: partial(Pending, getattr(self, name)) for name in deferred_norms(self)}
-        return original_forward(self)(StandIn(self, **replaced), *args, **kwargs)
+        return original_forward(self)(Proxy(self, **replaced), *args, **kwargs)
 
 
 def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Module], str | None]:
@@ -118,7 +118,7 @@ def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Mo
     return None, [], None
 
 
-class SequentialGraft(Graft):
+class SequentialPatch(Patch):
     def forward(self, input: Any) -> Any:
         modules: list[Any] = list(self._modules.values())
         while modules:
@@ -134,8 +134,8 @@ class SequentialGraft(Graft):
         return input
 
 
-class CheckpointGraft(Graft):
-    _gpuopt_inner: type[Graft] | None = None  # a graft that the block would have had otherwise
+class CheckpointPatch(Patch):
+    _gpuopt_inner: type[Patch] | None = None  # a patch that the block would have had otherwise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inner = self._gpuopt_inner

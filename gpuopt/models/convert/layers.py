@@ -1,4 +1,4 @@
-"""Grafts that give transformers' norms, activations and `Conv1D` gpuopt's kernels."""
+"""Patched layers: the patches that give transformers' norms, activations and `Conv1D` gpuopt's kernels."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gpuopt.models.convert.patching import Graft, StandIn, original_forward
+from gpuopt.models.convert.patching import Patch, Proxy, original_forward
 from gpuopt.models.discover import activation_of
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
@@ -26,7 +26,7 @@ def _is_readable(args: tuple[Any, ...]) -> bool:
     return len(args) == 1 and args[0].dtype in FLOAT_DTYPES and not args[0].is_nested
 
 
-class _Conv1D(Graft):
+class _Conv1D(Patch):
     """Its weight stays [in, out], and is read transposed."""
 
     weight: Tensor
@@ -43,15 +43,15 @@ class _Conv1D(Graft):
         return f"{super().__repr__().removesuffix(')')}, {self._arithmetic()})"
 
 
-class Conv1DGraft(_Conv1D, Quantized):
+class Conv1DPatch(_Conv1D, Quantized):
     """A `Conv1D` that multiplies as an `MXLinear` does."""
 
 
-class BitConv1DGraft(_Conv1D, Ternary):
+class BitConv1DPatch(_Conv1D, Ternary):
     """A `Conv1D` that multiplies as a `BitLinear` does."""
 
 
-class GELUGraft(Graft):
+class GELUPatch(Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if not _is_readable(args):
             return original_forward(self)(self, *args, **kwargs)
@@ -67,7 +67,7 @@ class NormRule(NamedTuple):
     mixes_dtypes: bool = True  # as `rms_norm` does, where the input's differs from the weight's
 
 
-class NormGraft(FusableNorm, Graft):
+class NormPatch(FusableNorm, Patch):
     weight: Tensor
     _rule: NormRule
 
@@ -95,7 +95,7 @@ def _behaves(module: Any, rule: NormRule, dtypes: tuple[torch.dtype, torch.dtype
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=_FULL, device="cpu")
     x, weight = draw(2, 2048 // width + 1, width), draw(width).to(dtypes[1])
     x = ((x + 0.5) * x.new_tensor([1, eps**0.5 or 1])[:, None, None]).to(dtypes[0])  # so that a mean and eps both show
-    found = type(module).forward(StandIn(module, weight=weight), x)
+    found = type(module).forward(Proxy(module, weight=weight), x)
     expected = rms_norm(x, (width,), weight, eps, round_before_weight=rule.round_first, weight_offset=rule.offset)
     if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False

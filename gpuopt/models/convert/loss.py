@@ -1,6 +1,6 @@
 """Fusing the output head of a Hugging Face causal language model with its loss.
 
-The model's own forward still runs, on a stand-in whose head makes no logits and hands its input to the loss.
+The model's own forward still runs, on a proxy whose head makes no logits and hands its input to the loss.
 """
 
 import inspect
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.models.convert.patching import Graft, StandIn, become, original_forward
+from gpuopt.models.convert.patching import Patch, Proxy, original_forward, patch
 from gpuopt.models.discover import own_class
 from gpuopt.models.hf import SOFTCAPS, causal_name, has_stock_loss
 from gpuopt.nn.hooks import has_own_forward, is_unobserved
@@ -22,7 +22,7 @@ Tensor = torch.Tensor
 
 
 class _HeadAndLoss:
-    """Stands in for a model's `lm_head` and `loss_function` during one forward."""
+    """Replaces a model's `lm_head` and `loss_function` during one forward."""
 
     def __init__(self, head: nn.Linear, softcap: float | None) -> None:
         self.head, self.softcap = head, softcap
@@ -53,7 +53,7 @@ class _HeadAndLoss:
         )
 
 
-class _FusedLoss(Graft):
+class FusedLossPatch(Patch):
     _labels_position: int
     _softcaps: bool
 
@@ -66,9 +66,9 @@ class _FusedLoss(Graft):
 
 def _fused_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     fused = _HeadAndLoss(model.lm_head, model.config.final_logit_softcapping if model._softcaps else None)
-    config = StandIn(model.config, final_logit_softcapping=None)
-    stand_in = StandIn(model, lm_head=fused.keep, loss_function=fused.loss, config=config)
-    output = original_forward(model)(stand_in, *args, **kwargs)
+    config = Proxy(model.config, final_logit_softcapping=None)
+    proxy = Proxy(model, lm_head=fused.keep, loss_function=fused.loss, config=config)
+    output = original_forward(model)(proxy, *args, **kwargs)
     # transformers leaves None out of a tuple, which would put the cache where the logits are looked for.
     return (output[0], None, *output[1:]) if isinstance(output, tuple) else output
 
@@ -85,7 +85,7 @@ def _can_bypass(model: Any) -> bool:
 
 
 def _known_class(module: nn.Module) -> str | None:
-    if isinstance(module, Graft):
+    if isinstance(module, Patch):
         return causal_name(module._original)
     return None if has_own_forward(module) else causal_name(own_class(module))
 
@@ -103,11 +103,11 @@ def find_causal_models(model: nn.Module) -> list[nn.Module]:
 
 
 def has_fused_loss(module: nn.Module) -> bool:
-    return isinstance(module, _FusedLoss)
+    return isinstance(module, FusedLossPatch)
 
 
 def fuse_loss(module: nn.Module) -> None:
     """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
     if not has_fused_loss(module):
         position = list(inspect.signature(module.forward).parameters).index("labels")
-        become(module, _FusedLoss, _labels_position=position, _softcaps=SOFTCAPS[_known_class(module) or ""])
+        patch(module, FusedLossPatch, _labels_position=position, _softcaps=SOFTCAPS[_known_class(module) or ""])

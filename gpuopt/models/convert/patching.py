@@ -1,7 +1,8 @@
-"""Giving a module of another library's class a new forward, in place, and taking it away again.
+"""Patching a module in place, so that `revert` can undo it.
 
-The module keeps its identity, attributes and hooks, and is still an instance of a class with its old name. Libraries
-go by that name: transformers writes it into a checkpoint, and picks the layers to shard or initialise by it.
+A module of another library's class gets a subclass with a new forward. It keeps its identity, attributes and hooks,
+and its class keeps the old name. Libraries go by that name: transformers writes it into a checkpoint, and picks the
+layers to shard or initialise by it.
 """
 
 import inspect
@@ -20,13 +21,13 @@ from gpuopt.nn.linear import MXLinear, Quantized
 _UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 
 
-class Graft(Patched):
-    """The base of the mixins that `graft` takes. Each defines `forward`."""
+class Patch(Patched):
+    """The base of the mixins that `patch` takes. Each defines `forward`."""
 
-    _mixin: type["Graft"]
+    _mixin: type["Patch"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """A module that is built from a grafted one's class has not been converted, so it is of the original."""
+        """A module that is built from a patched one's class has not been converted, so it is of the original."""
         return cls._original(*args, **kwargs) if args or kwargs else super().__new__(cls)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -34,9 +35,9 @@ class Graft(Patched):
 
 
 @cache
-def _grafted(original: Any, mixin: Any) -> type[Graft]:
+def _patched_class(original: Any, mixin: Any) -> type[Patch]:
     def shared(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper may keep this forward after the graft has gone.
+        # A wrapper may keep this forward after the patch has gone.
         return (mixin.forward if isinstance(self, mixin) else original.forward)(self, *args, **kwargs)
 
     # Code of its own, since torch.compile limits how many graphs one piece of code may have.
@@ -47,7 +48,7 @@ def _grafted(original: Any, mixin: Any) -> type[Graft]:
 
 
 def _blank(original: Any, mixin: Any) -> nn.Module:
-    return object.__new__(_grafted(original, mixin))
+    return object.__new__(_patched_class(original, mixin))
 
 
 def set_class(module: nn.Module, new: type[nn.Module]) -> None:
@@ -62,22 +63,22 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
             vars(module)[name] = types.MethodType(new.forward, module)
 
 
-def graft(module: nn.Module, mixin: type[Graft]) -> None:
+def _add_mixin(module: nn.Module, mixin: type[Patch]) -> None:
     """Put `mixin` in front of the module's class. Its forward shows the old signature."""
-    set_class(module, _grafted(own_class(module), mixin))  # type: ignore[arg-type]
+    set_class(module, _patched_class(own_class(module), mixin))  # type: ignore[arg-type]
 
 
-def ungraft(module: nn.Module) -> None:
-    assert isinstance(module, Graft)
+def unpatch(module: nn.Module) -> None:
+    assert isinstance(module, Patch)
     set_class(module, module._original)
 
 
 def original_forward(module: Any) -> Callable[..., Any]:
-    """The forward that a grafted module had, as a function of `self` and the arguments."""
+    """The forward that a patched module had, as a function of `self` and the arguments."""
     return module._original.forward
 
 
-class StandIn:
+class Proxy:
     """A module with some attributes replaced, to pass as `self` to its original forward."""
 
     forward = None  # transformers' checkpointing wrapper looks this up on the class, to see whether it is the outermost
@@ -104,11 +105,11 @@ def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Modul
         vars(module).pop(name, None)
 
 
-def become(module: nn.Module, new: type[nn.Module], **attributes: object) -> None:
-    """Give the module a subclass of its class, or a graft, and the attributes that this needs."""
+def patch(module: nn.Module, new: type[nn.Module], **attributes: object) -> None:
+    """Give the module a subclass of its class, or a `Patch` in front of it, and the attributes that this needs."""
     on_revert(module, partial(_restore, own_class(module), tuple(attributes)))
-    if issubclass(new, Graft):
-        graft(module, new)
+    if issubclass(new, Patch):
+        _add_mixin(module, new)
     else:
         set_class(module, new)
     vars(module).update(attributes)

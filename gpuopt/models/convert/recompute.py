@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from gpuopt.models.convert.fused import CheckpointGraft
-from gpuopt.models.convert.patching import Graft, become, on_revert, ungraft
+from gpuopt.models.convert.fused import CheckpointPatch
+from gpuopt.models.convert.patching import Patch, on_revert, patch, unpatch
 from gpuopt.models.hf import (
     disable_checkpointing,
     enable_checkpointing,
@@ -22,7 +22,7 @@ def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[
     """
     owners = own_checkpointers(model)
     covered = {module for owner in owners for module in owner.modules()}
-    others = [block for block in blocks if block not in covered and not isinstance(block, CheckpointGraft)]
+    others = [block for block in blocks if block not in covered and not isinstance(block, CheckpointPatch)]
     for block in others:
         if has_own_forward(block) or transformers_name(block):
             problem = "a replaced forward" if has_own_forward(block) else "no model around it that can checkpoint it"
@@ -39,7 +39,7 @@ def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[
 
 
 def checkpoint_block(block: nn.Module) -> None:
-    inner = block._mixin if isinstance(block, Graft) else None
+    inner = block._mixin if isinstance(block, Patch) else None
     if inner is not None:
-        ungraft(block)
-    become(block, CheckpointGraft, _gpuopt_inner=inner)
+        unpatch(block)
+    patch(block, CheckpointPatch, _gpuopt_inner=inner)

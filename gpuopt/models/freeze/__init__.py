@@ -18,7 +18,7 @@ from gpuopt.models.discover import (
     is_fsdp_managed,
     match_skipped,
     matrix_of,
-    obstacle,
+    skip_reason,
 )
 from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.hf import (
@@ -75,7 +75,9 @@ def freeze(
     spared, heads = match_skipped(skip, model, linears), find_heads(model, linears)
     if not include_head:
         spared = dict.fromkeys(heads, "the output head (include_head=True freezes it)") | spared
-    reasons = {layer: freezing_obstacle(layer, names, packing) or spared.get(layer) for layer, names in linears.items()}
+    reasons = {
+        layer: freeze_skip_reason(layer, names, packing) or spared.get(layer) for layer, names in linears.items()
+    }
     for layer in linears:
         if reasons[layer] is None and layer.weight.is_meta:
             reasons[layer] = "its weight is on the meta device"
@@ -97,7 +99,7 @@ def freeze(
     with torch.inference_mode(False), torch.no_grad():  # a backward must be able to save the parts
         packed = dict(_pack_all(model, chosen, packing, calibration))
     for layer in chosen:  # nothing raises from here on
-        become_frozen(layer, format, packed[layer], isinstance(layer, Ternary))
+        freeze_layer(layer, format, packed[layer], isinstance(layer, Ternary))
     adjust_surroundings(model)
     return report
 
@@ -107,12 +109,12 @@ def _stacked_experts(model: nn.Module) -> list[str]:
     return [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
 
 
-def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | None:
+def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this Linear cannot be frozen, or None if it can."""
     if isinstance(layer, Patched) or type(layer) in (MXLinear, BitLinear):
         reason = REPLACED if has_foreign_forward(layer) else None
     else:
-        reason = obstacle(layer, names)
+        reason = skip_reason(layer, names)
     if reason is not None:
         return reason
     if is_dtensor(layer.weight) or is_fsdp_managed(layer):
@@ -124,8 +126,8 @@ def freezing_obstacle(layer: Any, names: list[str], packing: Packing) -> str | N
     return "it has no weights" if 0 in features_of(layer) else None
 
 
-def become_frozen(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -> None:
-    """Change a Linear that has no `freezing_obstacle`. It cannot fail."""
+def freeze_layer(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -> None:
+    """Change a Linear that has no `freeze_skip_reason`. It cannot fail."""
     (in_features, out_features), conv1d = features_of(layer), is_conv1d(layer)
     dtype = layer._parameters.pop("weight").dtype
     forget_changes(layer)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gpuopt.models.discover import check_model, features_of, find_linears
-from gpuopt.models.freeze import adjust_surroundings, become_frozen, freezing_obstacle
+from gpuopt.models.freeze import adjust_surroundings, freeze_layer, freeze_skip_reason
 from gpuopt.models.io.file_format import Contents, Layer, damaged, read
 from gpuopt.models.io.staging import check_path
 from gpuopt.models.io.state import Slot, identity, modules_of, qualify, slots_of, some
@@ -107,7 +107,7 @@ def _find_targets(model: nn.Module, path: Path, contents: Contents) -> dict[Any,
         shape, wanted = list(features_of(layer)[::-1]), [saved.out_features, saved.in_features]
         if shape != wanted:
             raise _mismatch(path, f"the weight of {shown} has shape {shape} in the model, and {wanted} in the file")
-        reason = None if isinstance(layer, FrozenLinear) else freezing_obstacle(layer, group, PACKINGS[saved.format])
+        reason = None if isinstance(layer, FrozenLinear) else freeze_skip_reason(layer, group, PACKINGS[saved.format])
         if reason is not None:
             raise _mismatch(path, f"{shown} cannot be frozen to {saved.format}: {reason}")
         targets[layer] = _Target(saved, group)
@@ -182,7 +182,7 @@ def _values(
 
 def _give_parts(layer: Any, saved: Layer, packed: Packed) -> None:
     if not isinstance(layer, FrozenLinear):
-        become_frozen(layer, saved.format, packed, saved.rounds_tokens)
+        freeze_layer(layer, saved.format, packed, saved.rounds_tokens)
         return
     layer.format = saved.format
     for name, part in packed._asdict().items():

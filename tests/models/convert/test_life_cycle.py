@@ -71,7 +71,7 @@ def test_a_part_with_no_converted_layer_is_left_as_it_is():
     assert report.unfused == {"critic.1": "no layer beside it is converted"}
 
 
-def test_a_grafted_class_builds_the_original_and_kept_blocks_share_it():
+def test_a_patched_class_builds_the_original_and_kept_blocks_share_it():
     model, batch = make("Llama")
     original = type(model)
     gpuopt.convert(model, fused_loss=True, keep_last=1)

@@ -50,9 +50,9 @@ def hessians(
         for index, group in enumerate(groups):
             means = _measure(passes, list(group), [layer for later in groups[index + 1 : index + 2] for layer in later])
             _check_reached([names[layer] for layer in group if layer not in means])  # a model may choose at random
-            for first, readers in group.items():
+            for first, sharing in group.items():
                 _check_finite(names[first], means[first])
-                for layer in readers:
+                for layer in sharing:
                     yield layer, means[first]
                     advance()
                 del means[first]
@@ -85,12 +85,12 @@ def _plan(passes: Passes) -> list[Group]:
     groups: list[Group] = []
     for block in blocks.values():
         room = -1
-        for readers in block.values():
-            size = 4 * features_of(readers[0])[0] ** 2
+        for sharing in block.values():
+            size = 4 * features_of(sharing[0])[0] ** 2
             if size > room:
                 groups.append({})
                 room = _GROUP_BYTES
-            groups[-1][readers[0]] = readers
+            groups[-1][sharing[0]] = sharing
             room -= size
     return groups
 

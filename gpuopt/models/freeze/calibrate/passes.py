@@ -19,7 +19,7 @@ from gpuopt.models.discover import find_stacks
 from gpuopt.models.freeze.calibrate.batches import Batch, copy_to, find_decoder, tokens_of
 from gpuopt.models.preserve import keep_values, modules_preserved
 
-Reader = Callable[[nn.Module, torch.Tensor], None]
+Observer = Callable[[nn.Module, torch.Tensor], None]
 CHUNK = 2**24  # elements of an input that are widened at once
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -71,7 +71,7 @@ class _Record:
 class _Forward:
     """One call of the model. This one runs to the end, and shows `read` every layer's input."""
 
-    def __init__(self, record: _Record, read: Reader, stacks: int) -> None:
+    def __init__(self, record: _Record, read: Observer, stacks: int) -> None:
         self.record, self.read, self.finished = record, read, [0] * stacks
         self.masks = [record.batch.masks(in_decoder) for in_decoder in (False, True)]
 
@@ -99,7 +99,7 @@ class _Tracing(_Forward):
 class _Shortened(_Forward):
     """Stops once it has seen these layers' traced inputs, which empties `expected`, or at the first that differs."""
 
-    def __init__(self, record: _Record, read: Reader, stacks: int, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, record: _Record, read: Observer, stacks: int, layers: Sequence[nn.Module]) -> None:
         super().__init__(record, read, stacks)
         self.expected = {layer: record.checksums[layer][::-1] for layer in layers if layer in record.checksums}
         self.replayed: dict[int, tuple[int, Any]] = {}
@@ -163,7 +163,7 @@ class Passes:
         self._decoder = find_decoder(model, batches)
         self._shortcuts = ["replay", "stop"] if self.stacks else ["stop"]
 
-    def trace(self, read: Reader, after_batch: Callable[[], object]) -> None:
+    def trace(self, read: Observer, after_batch: Callable[[], object]) -> None:
         with self._watching() as run:
             for record in self.records:
                 run(_Tracing(record, read, len(self.stacks)))
@@ -173,7 +173,7 @@ class Passes:
         """The checksums, batch by batch. They are equal for layers that read the same."""
         return tuple(tuple(record.checksums.get(layer, ())) for record in self.records)
 
-    def show(self, layers: Sequence[nn.Module], following: Sequence[nn.Module], read: Reader) -> bool:
+    def show(self, layers: Sequence[nn.Module], following: Sequence[nn.Module], read: Observer) -> bool:
         """Pass every input of these layers to `read`. After False, forget what it was passed and call this again."""
 
         def read_wanted(layer: nn.Module, rows: torch.Tensor) -> None:
@@ -221,7 +221,7 @@ class Passes:
             return current[0].block(stack, partial(forward, *args, **kwargs))
 
         with _evaluating(self.model):
-            # Every layer in every pass: a hook makes a fused parent call its children, which may round otherwise.
+            # Every layer in every pass: a hook makes a fused module call its children, which may round otherwise.
             for layer in self.layers:
                 layer.register_forward_pre_hook(on_layer, with_kwargs=True)
             numbers = {block: number for number, stack in enumerate(self.stacks) for block in stack}

@@ -12,7 +12,7 @@ from torch import nn
 
 from gpuopt.models.discover import check_model
 from gpuopt.models.hf import fused_when_served, has_adapters, is_pretrained, transformers_name
-from gpuopt.models.io.export.layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_obstacle
+from gpuopt.models.io.export.layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_skip_reason
 from gpuopt.models.io.export.names import stored_names
 from gpuopt.models.io.staging import check_path, staged_directory
 from gpuopt.models.io.state import check_has_values, frozen_layers, modules_of, separate, slots_of, some, unwrap
@@ -60,10 +60,10 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     state |= {f"{name}.{key}": part for name in layers for key, part in parts[name].items()}
     stored = stored_names(pretrained, state, parts)
     # save_pretrained writes to the model's config.
-    stand_in = copy.copy(pretrained)
-    stand_in.config = copy.deepcopy(pretrained.config)
+    proxy = copy.copy(pretrained)
+    proxy.config = copy.deepcopy(pretrained.config)
     if _has_tied_frozen_head(pretrained, layers):
-        stand_in.config.tie_word_embeddings = stand_in.config.get_text_config().tie_word_embeddings = False
+        proxy.config.tie_word_embeddings = proxy.config.get_text_config().tie_word_embeddings = False
         state = separate(state)
     ignored = [name for name in linears if name not in layers]
     if any(layer.format == "ternary" for layer in layers.values()):
@@ -71,11 +71,11 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     else:  # transformers looks a layer up by its name in the model, and vLLM by its name in the checkpoint
         formats = {key: layer.format for name, layer in layers.items() for key in (name, stored.frozen[name])}
         config = compressed_tensors_config(formats, list(dict.fromkeys(ignored + stored.matrices)))
-    stand_in.config.quantization_config = config
+    proxy.config.quantization_config = config
     for caveat in _caveats(layers, linears, stored.rearranged, pretrained.dtype):
         warnings.warn(caveat, stacklevel=2)
     with staged_directory(directory, _CHECKPOINT_FILE.fullmatch, last="config.json") as staged:
-        stand_in.save_pretrained(staged, state_dict=state, max_shard_size=SHARD_BYTES)
+        proxy.save_pretrained(staged, state_dict=state, max_shard_size=SHARD_BYTES)
 
 
 def _pretrained(model: nn.Module) -> Any:
@@ -104,7 +104,7 @@ def _check_layers(layers: Layers, linears: dict[str, Any]) -> None:
             problems[name] = "a BitLinear would be read as a plain Linear unless it is frozen"
         elif name in layers and layer in seen:
             problems[name] = "the loaders cannot share a frozen layer between two names"
-        elif name in layers and (reason := layout_obstacle(layer)):
+        elif name in layers and (reason := layout_skip_reason(layer)):
             problems[name] = reason
         seen.add(layer)
     if problems:

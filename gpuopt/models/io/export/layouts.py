@@ -32,7 +32,7 @@ SCHEMES = {
 }
 
 
-def layout_obstacle(layer: FrozenLinear) -> str | None:
+def layout_skip_reason(layer: FrozenLinear) -> str | None:
     """Why no layout can hold this layer, or None if one can."""
     packing = PACKINGS[layer.format]
     if layer.format not in (*SCHEMES, "ternary"):
