@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from gpuopt.models import discover
 from gpuopt.models.convert import choose
 from gpuopt.models.convert.describe import make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
@@ -12,17 +13,6 @@ from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
 from gpuopt.models.convert.loss import find_causal_models, fuse_loss
 from gpuopt.models.convert.patching import patch, set_class
 from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
-from gpuopt.models.discover import (
-    Linears,
-    check_model,
-    features_of,
-    find_heads,
-    find_linears,
-    find_stacks,
-    is_fsdp_managed,
-    match_skipped,
-    skip_reason,
-)
 from gpuopt.models.report import Report, summarize
 from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.linear import MXLinear
@@ -64,7 +54,7 @@ def convert(
     Raises:
         ValueError: A pattern skips no Linear, no Linear is left to convert, or an option finds nothing to act on.
     """
-    check_model(model)
+    discover.check_model(model)
     for argument, count in (("min_features", min_features), ("keep_first", keep_first), ("keep_last", keep_last)):
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{argument} must be an integer, 0 or more; got {count!r}")
@@ -73,21 +63,21 @@ def convert(
     if fused_loss and include_head:
         raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
     scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
-    linears = find_linears(model)
+    linears = discover.find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
     stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
-    spared = _kept(stacks, keep_first, keep_last) | match_skipped(skip, model, linears)
+    spared = _kept(stacks, keep_first, keep_last) | discover.match_skipped(skip, model, linears)
     if scaled is None:
         spared = _tensor_parallel(linears) | spared
-    heads = find_heads(model, linears)
+    heads = discover.find_heads(model, linears)
 
     chosen, skipped = [], {}
     for linear, names in linears.items():
-        reason = skip_reason(linear, names) or spared.get(linear)
+        reason = discover.skip_reason(linear, names) or spared.get(linear)
         if reason is None and linear in heads and not include_head:
             reason = "the output head (include_head=True converts it)"
-        if reason is None and min(features_of(linear)) < min_features:
+        if reason is None and min(discover.features_of(linear)) < min_features:
             reason = f"narrower than min_features={min_features}"
         if reason is None:
             chosen.append(linear)
@@ -127,17 +117,17 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
     layer.recipe = recipe
 
 
-def _tensor_parallel(linears: Linears) -> dict[nn.Module, str]:
+def _tensor_parallel(linears: discover.Linears) -> dict[nn.Module, str]:
     """FSDP's DTensors do not count, since it gathers them before the forward."""
     return {
         linear: "its weight is a DTensor, which a BitLinear does not take"
         for linear in linears
-        if is_dtensor(linear._parameters.get("weight")) and not is_fsdp_managed(linear)
+        if is_dtensor(linear._parameters.get("weight")) and not discover.is_fsdp_managed(linear)
     }
 
 
 def _stacks(model: nn.Module) -> list[list[nn.Module]]:
-    stacks = find_stacks(model)
+    stacks = discover.find_stacks(model)
     if not stacks:
         raise ValueError(
             "keep_first, keep_last and checkpoint need blocks: modules of one class that hold Linears, side by side in "

@@ -4,14 +4,9 @@ from contextlib import ExitStack
 
 from torch import nn
 
+from gpuopt.models import hf
 from gpuopt.models.convert.fused import CheckpointPatch
 from gpuopt.models.convert.patching import Patch, on_revert, patch, unpatch
-from gpuopt.models.hf import (
-    disable_checkpointing,
-    enable_checkpointing,
-    own_checkpointers,
-    transformers_name,
-)
 from gpuopt.nn.hooks import has_own_forward
 
 
@@ -20,21 +15,21 @@ def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[
 
     Returns the other blocks, for `checkpoint_block`. If this raises, nothing has changed.
     """
-    owners = own_checkpointers(model)
+    owners = hf.own_checkpointers(model)
     covered = {module for owner in owners for module in owner.modules()}
     others = [block for block in blocks if block not in covered and not isinstance(block, CheckpointPatch)]
     for block in others:
-        if has_own_forward(block) or transformers_name(block):
+        if has_own_forward(block) or hf.transformers_name(block):
             problem = "a replaced forward" if has_own_forward(block) else "no model around it that can checkpoint it"
             raise ValueError(f"checkpoint must be False for this model; got a {type(block).__name__} with {problem}")
     idle = [owner for owner in owners if not any(vars(m).get("gradient_checkpointing") for m in owner.modules())]
     with ExitStack() as undo:
         for owner in idle:
-            enable_checkpointing(owner)
-            undo.callback(disable_checkpointing, owner)
+            hf.enable_checkpointing(owner)
+            undo.callback(hf.disable_checkpointing, owner)
         undo.pop_all()
     for owner in idle:
-        on_revert(owner, disable_checkpointing)
+        on_revert(owner, hf.disable_checkpointing)
     return others
 
 

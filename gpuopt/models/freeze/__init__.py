@@ -6,29 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models import discover, hf
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import forget_changes, set_class
-from gpuopt.models.discover import (
-    REPLACED,
-    Linears,
-    check_model,
-    features_of,
-    find_heads,
-    find_linears,
-    is_fsdp_managed,
-    match_skipped,
-    matrix_of,
-    skip_reason,
-)
 from gpuopt.models.freeze.calibrate import hessians
-from gpuopt.models.hf import (
-    fused_when_served,
-    has_foreign_forward,
-    is_conv1d,
-    is_trained_copy,
-    untranspose_adapter,
-    warn_on_save_pretrained,
-)
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear
@@ -63,16 +44,16 @@ def freeze(
     Raises:
         ValueError: A pattern skips no Linear, no Linear is left to freeze, or a weight is not finite.
     """
-    check_model(model)
+    discover.check_model(model)
     check_choice("format", format, PACKINGS)
     check_flag("include_head", include_head)
     packing = PACKINGS[format]
     if calibration is not None and not packing.is_rotated:
         raise ValueError(f"calibration must be None for {format}, which does not use it; only QuIP# does")
-    linears = find_linears(model)
+    linears = discover.find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to freeze: there is no nn.Linear in this {type(model).__name__}")
-    spared, heads = match_skipped(skip, model, linears), find_heads(model, linears)
+    spared, heads = discover.match_skipped(skip, model, linears), discover.find_heads(model, linears)
     if not include_head:
         spared = dict.fromkeys(heads, "the output head (include_head=True freezes it)") | spared
     reasons = {
@@ -81,7 +62,7 @@ def freeze(
     for layer in linears:
         if reasons[layer] is None and layer.weight.is_meta:
             reasons[layer] = "its weight is on the meta device"
-        elif reasons[layer] is None and is_trained_copy(linears[layer]):
+        elif reasons[layer] is None and hf.is_trained_copy(linears[layer]):
             reasons[layer] = "a copy that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
@@ -112,23 +93,23 @@ def _stacked_experts(model: nn.Module) -> list[str]:
 def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this Linear cannot be frozen, or None if it can."""
     if isinstance(layer, Patched) or type(layer) in (MXLinear, BitLinear):
-        reason = REPLACED if has_foreign_forward(layer) else None
+        reason = discover.REPLACED if hf.has_foreign_forward(layer) else None
     else:
-        reason = skip_reason(layer, names)
+        reason = discover.skip_reason(layer, names)
     if reason is not None:
         return reason
-    if is_dtensor(layer.weight) or is_fsdp_managed(layer):
+    if is_dtensor(layer.weight) or discover.is_fsdp_managed(layer):
         return "its weight is sharded"
     if "weight" not in layer._parameters:
         return "its weight is computed"
     if isinstance(layer, Ternary) and packing.element != "ternary":
         return 'a BitLinear, which freezes only to "ternary"'
-    return "it has no weights" if 0 in features_of(layer) else None
+    return "it has no weights" if 0 in discover.features_of(layer) else None
 
 
 def freeze_layer(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -> None:
     """Change a Linear that has no `freeze_skip_reason`. It cannot fail."""
-    (in_features, out_features), conv1d = features_of(layer), is_conv1d(layer)
+    (in_features, out_features), conv1d = discover.features_of(layer), hf.is_conv1d(layer)
     dtype = layer._parameters.pop("weight").dtype
     forget_changes(layer)
     for name in ("_recipe", "_was_built", "_copies"):
@@ -143,12 +124,12 @@ def adjust_surroundings(model: nn.Module) -> None:
     """Adjust the modules of other libraries around layers that have just been frozen."""
     disable_encoder_fast_paths(model)
     for module in model.modules():
-        untranspose_adapter(module)
-        warn_on_save_pretrained(module)
+        hf.untranspose_adapter(module)
+        hf.warn_on_save_pretrained(module)
 
 
 def _pack_all(
-    model: nn.Module, layers: Linears, packing: Packing, calibration: Iterable[Any] | None
+    model: nn.Module, layers: discover.Linears, packing: Packing, calibration: Iterable[Any] | None
 ) -> Iterator[tuple[nn.Module, Packed]]:
     largest = {layer: torch.stack(layer.weight.aminmax()).abs().max().cpu() for layer in layers}
     for layer, found in largest.items():
@@ -156,10 +137,10 @@ def _pack_all(
             raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {found}")
     if calibration is not None:
         for layer, hessian in hessians(model, list(layers), calibration):
-            yield layer, pack(matrix_of(layer), packing, hessian)
+            yield layer, pack(discover.matrix_of(layer), packing, hessian)
         return
-    groups = fused_when_served(layers) if packing.name == "nvfp4" else []
+    groups = hf.fused_when_served(layers) if packing.name == "nvfp4" else []
     shared = {layer: max(largest[member] for member in group) for group in groups for layer in group}
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None
-        yield layer, pack(matrix_of(layer), packing, largest=size)
+        yield layer, pack(discover.matrix_of(layer), packing, largest=size)
