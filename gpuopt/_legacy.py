@@ -5,7 +5,7 @@ from types import ModuleType
 
 from gpuopt.models import hf
 from gpuopt.models.audit import advice, measure, report
-from gpuopt.models.convert import encoders, fused, layers, loss, patching, reuse
+from gpuopt.models.convert import encoders, fused, layers, loss, patching, recompute, reuse
 from gpuopt.models.io import export, load, save
 
 _MOVED = {
@@ -28,7 +28,7 @@ _MOVED = {
     "models.load.load": load.load,
     "models.loss._FusedLoss": loss.FusedLossPatch,
     "models.parents.BlockGraft": fused.BlockPatch,
-    "models.parents.CheckpointGraft": fused.CheckpointPatch,
+    "models.parents.CheckpointGraft": recompute.CheckpointPatch,
     "models.parents.ReaderGraft": fused.ProjectionGroupPatch,
     "models.parents.SequentialGraft": fused.SequentialPatch,
     "models.reuse.reuse_weights": reuse.reuse_weights,

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.fusion import Patched
-from gpuopt.nn.hooks import has_own_forward, is_bound
+from gpuopt.nn.fusion import Patched, has_own_forward, is_bound
 
 
 class ProjectionGroup(NamedTuple):

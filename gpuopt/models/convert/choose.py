@@ -2,23 +2,17 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
-from gpuopt.models.convert.fused import (
-    BlockPatch,
-    ProjectionGroupPatch,
-    SequentialPatch,
-    find_run,
-)
+from gpuopt.models.convert.fused import BlockPatch, ProjectionGroupPatch, SequentialPatch, find_runs
 from gpuopt.models.convert.layers import GELUPatch, NormPatch, find_rule
 from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.discover import REPLACED, activation_of
 from gpuopt.models.hf import BLOCKS, CROSS_ATTENTION, PROJECTION_GROUPS, transformers_name
 from gpuopt.nn.activation import GELU
-from gpuopt.nn.hooks import has_own_forward
+from gpuopt.nn.fusion import has_own_forward
 from gpuopt.nn.norm import FusableNorm, RMSNorm
 
 Change = Callable[[], None]
@@ -78,14 +72,11 @@ def _patch_for(name: str, module: nn.Module) -> type[Patch] | None:
     known = transformers_name(module)
     if known in PROJECTION_GROUPS and not name.endswith(CROSS_ATTENTION):
         layers, activation = PROJECTION_GROUPS[known]
-        return (
-            ProjectionGroupPatch
-            if all(hasattr(module, child) for child in (*layers, activation or layers[0]))
-            else None
-        )
+        children = layers if activation is None else (*layers, activation)
+        return ProjectionGroupPatch if all(hasattr(module, child) for child in children) else None
     if known in BLOCKS:
         return BlockPatch if all(hasattr(module, child) for pair in BLOCKS[known].items() for child in pair) else None
-    return SequentialPatch if type(module) is nn.Sequential and _runs(module) else None
+    return SequentialPatch if type(module) is nn.Sequential and find_runs(module) else None
 
 
 def patch_fused_modules(
@@ -105,15 +96,3 @@ def patch_fused_modules(
     for module in [module for module in model.modules() if type(module) in blocks]:
         patch(module, BlockPatch)
     return reasons
-
-
-Node = tuple[nn.Module | None, list[Any], str | None]  # a norm, the layers and an activation
-
-
-def _runs(sequential: Any) -> list[Node]:
-    modules, found = list(sequential), []
-    while modules:
-        norm, layers, _ = run = find_run(modules)
-        found += [run] if layers else []
-        modules = modules[max((norm is not None) + 2 * len(layers) - 1, 1) :]
-    return found

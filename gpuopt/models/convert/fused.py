@@ -1,27 +1,26 @@
-"""Fused modules: the patches by which a module runs its children as fused nodes, or checkpoints itself.
+"""Fused modules: the patches by which a module runs its children as fused nodes.
 
 A module of transformers still runs its own forward, whose details change with each release. It runs on a proxy
 whose fused children only hand back results. What is never written in high precision is a `Pending`, so a forward
 that does anything else with it raises.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from gpuopt.models.convert.patching import Patch, Proxy, original_forward
+from gpuopt.models.convert.patching import Patch, Proxy
 from gpuopt.models.discover import activation_of
 from gpuopt.models.hf import BLOCKS, PROJECTION_GROUPS
-from gpuopt.nn.fusion import fuse, is_fusable
-from gpuopt.nn.hooks import is_unobserved
+from gpuopt.nn.fusion import fuse, is_fusable, is_unobserved
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 
 Tensor = torch.Tensor
+Node = tuple[nn.Module | None, list[Any], str | None]  # a norm, the layers and an activation
 
 
 class Pending:
@@ -75,7 +74,7 @@ class ProjectionGroupPatch(Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         source = args[0] if args else kwargs.get("hidden_states")
         if source is None:
-            return original_forward(self)(self, *args, **kwargs)
+            return self._original.forward(self, *args, **kwargs)
         norm, x = (source.norm, source.x) if isinstance(source, Pending) else (None, source)
         names, activation = projections_of(self)
         layers = [getattr(self, name) for name in names]
@@ -93,8 +92,8 @@ class ProjectionGroupPatch(Patch):
                 replaced.update({name: _unchanged for name in inner})
             proxy = Proxy(self, **replaced)
         if args:
-            return original_forward(self)(proxy, source, *args[1:], **kwargs)
-        return original_forward(self)(proxy, **{**kwargs, "hidden_states": source})
+            return self._original.forward(proxy, source, *args[1:], **kwargs)
+        return self._original.forward(proxy, **{**kwargs, "hidden_states": source})
 
 
 class BlockPatch(Patch):
@@ -102,10 +101,10 @@ class BlockPatch(Patch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         replaced = {name: partial(Pending, getattr(self, name)) for name in deferred_norms(self)}
-        return original_forward(self)(Proxy(self, **replaced), *args, **kwargs)
+        return self._original.forward(Proxy(self, **replaced), *args, **kwargs)
 
 
-def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Module], str | None]:
+def _first_run(modules: Sequence[nn.Module]) -> Node:
     """The norm, the layers and the activation of the fused node that these modules begin with, or no layers."""
     norm = modules[0] if is_fusable(modules[0], FusableNorm) else None
     rest = modules if norm is None else modules[1:]
@@ -118,11 +117,20 @@ def find_run(modules: Sequence[nn.Module]) -> tuple[nn.Module | None, list[nn.Mo
     return None, [], None
 
 
+def find_runs(sequential: Any) -> list[Node]:
+    modules, found = list(sequential), []
+    while modules:
+        norm, layers, _ = run = _first_run(modules)
+        found += [run] if layers else []
+        modules = modules[max((norm is not None) + 2 * len(layers) - 1, 1) :]
+    return found
+
+
 class SequentialPatch(Patch):
     def forward(self, input: Any) -> Any:
         modules: list[Any] = list(self._modules.values())
         while modules:
-            norm, layers, activation = find_run(modules)
+            norm, layers, activation = _first_run(modules)
             outputs = None
             if layers:
                 input, outputs = fuse(input, norm, layers, activation)
@@ -134,18 +142,19 @@ class SequentialPatch(Patch):
         return input
 
 
-class CheckpointPatch(Patch):
-    _gpuopt_inner: type[Patch] | None = None  # a patch that the block would have had otherwise
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inner = self._gpuopt_inner
-        forward: Callable[..., Any] = original_forward(self) if inner is None else inner.forward
-        if not (self.training and torch.is_grad_enabled()):
-            return forward(self, *args, **kwargs)
-        return checkpoint(_call, forward, self, tuple(kwargs), *args, *kwargs.values(), use_reentrant=False)
-
-
-def _call(forward: Callable[..., Any], module: nn.Module, keywords: tuple[str, ...], *values: Any) -> Any:
-    """`checkpoint` finds the devices whose random state to keep among positional arguments alone."""
-    positional = len(values) - len(keywords)
-    return forward(module, *values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+def find_nodes(model: nn.Module) -> dict[str, list[Node]]:
+    """What each fused module would run as one node now, if its layers allow."""
+    norms = {
+        getattr(module, group): getattr(module, norm)
+        for module in model.modules()
+        if isinstance(module, BlockPatch)
+        for norm, group in deferred_norms(module).items()
+    }
+    nodes = {}
+    for name, module in model.named_modules():
+        if isinstance(module, ProjectionGroupPatch):
+            children, activation = projections_of(module)
+            nodes[name] = [(norms.get(module), [getattr(module, child) for child in children], activation)]
+        elif isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
+            nodes[name] = find_runs(module)
+    return nodes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gpuopt.models.convert.patching import Patch, Proxy, original_forward
+from gpuopt.models.convert.patching import Patch, Proxy
 from gpuopt.models.discover import activation_of
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
@@ -54,7 +54,7 @@ class BitConv1DPatch(_Conv1D, Ternary):
 class GELUPatch(Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if not _is_readable(args):
-            return original_forward(self)(self, *args, **kwargs)
+            return self._original.forward(self, *args, **kwargs)
         return gelu(args[0], "none" if activation_of(self) == "gelu" else "tanh")
 
 
@@ -81,7 +81,7 @@ class NormPatch(FusableNorm, Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         form = self._fused_form(args[0]) if args else None
         if form is None or self.weight.dtype not in FLOAT_DTYPES:
-            return original_forward(self)(self, *args, **kwargs)
+            return self._original.forward(self, *args, **kwargs)
         dtype, eps, offset, round_first = form[1]
         y = rms_norm(
             args[0], self.weight.shape, self.weight, eps, round_before_weight=round_first, weight_offset=offset

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.models.convert.patching import Patch, Proxy, original_forward, patch
+from gpuopt.models.convert.patching import Patch, Proxy, patch
 from gpuopt.models.discover import own_class
 from gpuopt.models.hf import SOFTCAPS, causal_name, has_stock_loss
-from gpuopt.nn.hooks import has_own_forward, is_unobserved
+from gpuopt.nn.fusion import has_own_forward, is_unobserved
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.runtime.checks import FLOAT_DTYPES
 from gpuopt.runtime.memory import PLAIN_TYPES
@@ -57,20 +57,16 @@ class FusedLossPatch(Patch):
     _labels_position: int
     _softcaps: bool
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[self._labels_position] if len(args) > self._labels_position else kwargs.get("labels")
         if labels is None or not _can_bypass(self):
-            return original_forward(self)(self, *args, **kwargs)
-        return _fused_forward(self, args, kwargs)
-
-
-def _fused_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    fused = _HeadAndLoss(model.lm_head, model.config.final_logit_softcapping if model._softcaps else None)
-    config = Proxy(model.config, final_logit_softcapping=None)
-    proxy = Proxy(model, lm_head=fused.keep, loss_function=fused.loss, config=config)
-    output = original_forward(model)(proxy, *args, **kwargs)
-    # transformers leaves None out of a tuple, which would put the cache where the logits are looked for.
-    return (output[0], None, *output[1:]) if isinstance(output, tuple) else output
+            return self._original.forward(self, *args, **kwargs)
+        fused = _HeadAndLoss(self.lm_head, self.config.final_logit_softcapping if self._softcaps else None)
+        config = Proxy(self.config, final_logit_softcapping=None)
+        proxy = Proxy(self, lm_head=fused.keep, loss_function=fused.loss, config=config)
+        output = self._original.forward(proxy, *args, **kwargs)
+        # transformers leaves None out of a tuple, which would put the cache where the logits are looked for.
+        return (output[0], None, *output[1:]) if isinstance(output, tuple) else output
 
 
 def _can_bypass(model: Any) -> bool:
@@ -102,12 +98,8 @@ def find_causal_models(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def has_fused_loss(module: nn.Module) -> bool:
-    return isinstance(module, FusedLossPatch)
-
-
 def fuse_loss(module: nn.Module) -> None:
     """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
-    if not has_fused_loss(module):
+    if not isinstance(module, FusedLossPatch):
         position = list(inspect.signature(module.forward).parameters).index("labels")
         patch(module, FusedLossPatch, _labels_position=position, _softcaps=SOFTCAPS[_known_class(module) or ""])

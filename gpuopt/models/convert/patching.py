@@ -14,8 +14,7 @@ from typing import Any
 from torch import nn
 
 from gpuopt.models.discover import check_model, own_class
-from gpuopt.nn.fusion import Patched
-from gpuopt.nn.hooks import is_bound
+from gpuopt.nn.fusion import Patched, is_bound
 from gpuopt.nn.linear import MXLinear, Quantized
 
 _UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
@@ -36,6 +35,8 @@ class Patch(Patched):
 
 @cache
 def _patched_class(original: Any, mixin: Any) -> type[Patch]:
+    """`mixin` in front of the original class. Its forward shows the old signature."""
+
     def shared(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may keep this forward after the patch has gone.
         return (mixin.forward if isinstance(self, mixin) else original.forward)(self, *args, **kwargs)
@@ -63,19 +64,9 @@ def set_class(module: nn.Module, new: type[nn.Module]) -> None:
             vars(module)[name] = types.MethodType(new.forward, module)
 
 
-def _add_mixin(module: nn.Module, mixin: type[Patch]) -> None:
-    """Put `mixin` in front of the module's class. Its forward shows the old signature."""
-    set_class(module, _patched_class(own_class(module), mixin))  # type: ignore[arg-type]
-
-
 def unpatch(module: nn.Module) -> None:
     assert isinstance(module, Patch)
     set_class(module, module._original)
-
-
-def original_forward(module: Any) -> Callable[..., Any]:
-    """The forward that a patched module had, as a function of `self` and the arguments."""
-    return module._original.forward
 
 
 class Proxy:
@@ -108,10 +99,7 @@ def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Modul
 def patch(module: nn.Module, new: type[nn.Module], **attributes: object) -> None:
     """Give the module a subclass of its class, or a `Patch` in front of it, and the attributes that this needs."""
     on_revert(module, partial(_restore, own_class(module), tuple(attributes)))
-    if issubclass(new, Patch):
-        _add_mixin(module, new)
-    else:
-        set_class(module, new)
+    set_class(module, _patched_class(own_class(module), new) if issubclass(new, Patch) else new)  # type: ignore[arg-type]
     vars(module).update(attributes)
 
 

@@ -1,13 +1,32 @@
 """Checkpointing each block of a model."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gpuopt.models import hf
-from gpuopt.models.convert.fused import CheckpointPatch
 from gpuopt.models.convert.patching import Patch, on_revert, patch, unpatch
-from gpuopt.nn.hooks import has_own_forward
+from gpuopt.nn.fusion import has_own_forward
+
+
+class CheckpointPatch(Patch):
+    _gpuopt_inner: type[Patch] | None = None  # a patch that the block would have had otherwise
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        forward = (self._gpuopt_inner or self._original).forward
+        if not (self.training and torch.is_grad_enabled()):
+            return forward(self, *args, **kwargs)
+        return checkpoint(_call, forward, self, tuple(kwargs), *args, *kwargs.values(), use_reentrant=False)
+
+
+def _call(forward: Callable[..., Any], module: nn.Module, keywords: tuple[str, ...], *values: Any) -> Any:
+    """`checkpoint` finds the devices whose random state to keep among positional arguments alone."""
+    positional = len(values) - len(keywords)
+    return forward(module, *values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
 
 def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:

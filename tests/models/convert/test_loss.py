@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
 from gpuopt import MXLinear, revert
-from gpuopt.models.convert.loss import find_causal_models, fuse_loss, has_fused_loss
+from gpuopt.models.convert.loss import FusedLossPatch, find_causal_models, fuse_loss
 from tests.oracle import assert_same
 
 transformers = pytest.importorskip("transformers")
@@ -157,7 +157,7 @@ def test_it_passes_for_the_model_that_it_was(tmp_path):
 def test_fusing_twice_and_unfusing():
     plain = build()
     model = fused(fused(plain))
-    assert has_fused_loss(model) and not has_fused_loss(plain)
+    assert isinstance(model, FusedLossPatch) and not isinstance(plain, FusedLossPatch)
     revert(model), revert(model)
     assert type(model) is type(plain) and vars(model).keys() == vars(plain).keys()
 
@@ -205,7 +205,7 @@ def test_only_known_forwards_are_found():
     wrapped = build()
     wrapped.forward = torch.no_grad()(wrapped.forward)
     heir = Inherits(wrapped.config)
-    assert find_causal_models(nn.ModuleList([heir, wrapped])) == [heir] and not has_fused_loss(heir)
+    assert find_causal_models(nn.ModuleList([heir, wrapped])) == [heir] and not isinstance(heir, FusedLossPatch)
     for model in (nn.Linear(2, 2), heir.model, LlamaForCausalLM(heir.config), wrapped, build("granite")):
         with pytest.raises(ValueError, match=f"fused_loss needs .* got {type(model).__name__}"):
             find_causal_models(model)
