@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 def modules_preserved(model: nn.Module) -> Iterator[contextlib.ExitStack]:
     """Puts back the generators and the modules' attributes, but no tensor's values. The stack takes more to undo."""
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(devices), contextlib.ExitStack() as undo:
+    # Compiled code would ignore hooks that were added after it was compiled, or be compiled again around them.
+    with torch.compiler.set_stance("force_eager"), torch.random.fork_rng(devices), contextlib.ExitStack() as undo:
         for module in model.modules():
             # DDP's attributes mirror its reducer's state, which cannot be wound back with them.
             if not isinstance(module, nn.parallel.DistributedDataParallel):

@@ -1,10 +1,9 @@
 """`audit`: what a recipe does to each layer of a model, on the user's own batch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
-import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -76,8 +75,7 @@ def _check_whole(model: nn.Module) -> None:
 
 
 def _observe(model: nn.Module, step: Callable[[], object], probes: dict[nn.Module, Probe]) -> None:
-    # Compiled code would ignore hooks that were added after it was compiled, or be compiled again around them.
-    with torch.compiler.set_stance("force_eager"), preserved(model), _no_optimizer(), contextlib.ExitStack() as hooks:
+    with preserved(model), register_optimizer_step_pre_hook(_refuse_optimizer), contextlib.ExitStack() as hooks:
         for layer, probe in probes.items():
             # First, so as to see the layer's own output, before another hook replaces it.
             hooks.enter_context(layer.register_forward_hook(probe, prepend=True, with_kwargs=True))
@@ -89,12 +87,6 @@ def _observe(model: nn.Module, step: Callable[[], object], probes: dict[nn.Modul
         raise ValueError("step must run a backward, as in model(x).sum().backward(); no gradient reached the model")
 
 
-@contextlib.contextmanager
-def _no_optimizer() -> Iterator[None]:
+def _refuse_optimizer(*_: object) -> NoReturn:
     """An optimizer's own state could not be put back, so it is stopped before it starts."""
-
-    def refuse(*_: object) -> NoReturn:
-        raise ValueError("step must run a forward and a backward only; it called an optimizer, which was stopped")
-
-    with register_optimizer_step_pre_hook(refuse):
-        yield
+    raise ValueError("step must run a forward and a backward only; it called an optimizer, which was stopped")

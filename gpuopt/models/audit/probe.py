@@ -1,7 +1,5 @@
 """Watching a layer during a step, and measuring each product as soon as its operands exist."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,7 +45,8 @@ class Probe:
 
     def measure(self, product: str, a: Tensor, b: Tensor) -> None:
         if getattr(self.recipe, product) is not None:
-            with _apart_from_the_step(a.device):
+            # Out of reach of autocast, and of dispatch modes: a selective checkpoint's would replay these products.
+            with torch.no_grad(), torch.autocast(a.device.type, enabled=False), _disable_current_modes():
                 self._tallies.setdefault(product, Tally(product, self.recipe)).add(a, b.to(a.device))
 
     def results(self) -> tuple[dict[str, ProductAudit], str | None]:
@@ -60,13 +59,6 @@ class Probe:
             gaps.append("no gradient arrived")
         figures = {product: result for product, result in found.items() if not isinstance(result, str)}
         return figures, ", ".join(gaps) or None
-
-
-@contextlib.contextmanager
-def _apart_from_the_step(device: torch.device) -> Iterator[None]:
-    """Out of reach of autocast, and of dispatch modes: a selective checkpoint's would replay these products."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
-        yield
 
 
 class _Tap(torch.autograd.Function):

@@ -41,9 +41,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
     `preserved` would copy every weight, in every pass.
     """
-    # Compiled code would ignore hooks that were added after it was compiled.
-    eager = torch.compiler.set_stance("force_eager")
-    with eager, torch.no_grad(), modules_preserved(model) as undo:
+    with torch.no_grad(), modules_preserved(model) as undo:
         for module in model.modules():
             for parameter in module.parameters(recurse=False):
                 if parameter.ndim < 2 or getattr(module, "max_norm", None) is not None:
