@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -185,12 +185,12 @@ def has_foreign_forward(linear: nn.Module) -> bool:
     return has_own_forward(linear)
 
 
-def fused_when_served(layers: dict[Any, list[str]]) -> list[list[Any]]:
+def fused_when_served(names: Iterable[str]) -> list[list[str]]:
     """The sets of these layers that an inference engine joins into one matrix, with one NVFP4 tensor scale."""
-    groups: dict[tuple[str, tuple[str, ...]], list[Any]] = {}
-    for layer, names in layers.items():
-        parent, _, own = names[0].removesuffix(".base_layer").rpartition(".")  # PEFT wraps a layer in place
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for name in names:
+        parent, _, own = name.removesuffix(".base_layer").rpartition(".")  # PEFT wraps a layer in place
         for siblings in FUSED_WHEN_SERVED:
             if own in siblings:
-                groups.setdefault((parent, siblings), []).append(layer)
+                groups.setdefault((parent, siblings), []).append(name)
     return [group for group in groups.values() if len(group) > 1]

@@ -17,7 +17,7 @@ from gpuopt.models.discover import check_model, own_class
 from gpuopt.nn.fusion import Patched, is_bound
 from gpuopt.nn.linear import MXLinear, Quantized
 
-_UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
+UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 
 
 class Patch(Patched):
@@ -82,12 +82,7 @@ class Proxy:
 
 
 def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
-    vars(module)[_UNDO] = (undo, *vars(module).get(_UNDO, ()))
-
-
-def forget_changes(module: nn.Module) -> None:
-    """Make `revert` leave the module as it is."""
-    vars(module).pop(_UNDO, None)
+    vars(module)[UNDO] = (undo, *vars(module).get(UNDO, ()))
 
 
 def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Module) -> None:
@@ -112,14 +107,14 @@ def revert(model: nn.Module) -> None:
         ValueError: A converted module has been given a parametrization since. Nothing is changed then.
     """
     check_model(model)
-    changed = {module: name for name, module in model.named_modules() if _UNDO in vars(module) or _is_converted(module)}
+    changed = {module: name for name, module in model.named_modules() if UNDO in vars(module) or _is_converted(module)}
     for module, name in changed.items():
         if nn.utils.parametrize.is_parametrized(module) and own_class(module).__name__.startswith("Parametrized"):
             raise ValueError(f"model must have no parametrization on a converted module; got one on {name!r}")
     for module in changed:
         if isinstance(module, Quantized):
             module._drop_copies()
-        for undo in vars(module).pop(_UNDO, ()):
+        for undo in vars(module).pop(UNDO, ()):
             undo(module)
         if _is_converted(module):
             _restore(nn.Linear, ("_recipe",), module)

@@ -8,7 +8,7 @@ from torch import nn
 
 from gpuopt.models import discover, hf
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
-from gpuopt.models.convert.patching import forget_changes, set_class
+from gpuopt.models.convert.patching import UNDO, set_class
 from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.nn.bit import BitLinear, Ternary
@@ -108,16 +108,18 @@ def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | 
 
 
 def freeze_layer(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -> None:
-    """Change a Linear that has no `freeze_skip_reason`. It cannot fail."""
-    (in_features, out_features), conv1d = discover.features_of(layer), hf.is_conv1d(layer)
-    dtype = layer._parameters.pop("weight").dtype
-    forget_changes(layer)
-    for name in ("_recipe", "_was_built", "_copies"):
-        vars(layer).pop(name, None)
-    set_class(layer, FrozenLinear)
-    vars(layer).update(in_features=in_features, out_features=out_features, format=format, rounds_tokens=rounds_tokens)
-    layer._dtype, layer._was_conv1d = dtype, conv1d
-    layer._buffers.update({name: part for name, part in packed._asdict().items() if part is not None})
+    """Change a Linear that has no `freeze_skip_reason`, or give a frozen one other parts. It cannot fail."""
+    if not isinstance(layer, FrozenLinear):
+        layer.in_features, layer.out_features = discover.features_of(layer)
+        layer._dtype, layer._was_conv1d = layer._parameters.pop("weight").dtype, hf.is_conv1d(layer)
+        for name in (UNDO, "_recipe", "_was_built", "_copies"):  # `revert` leaves a frozen layer as it is
+            vars(layer).pop(name, None)
+        set_class(layer, FrozenLinear)
+    layer.format, layer.rounds_tokens = format, rounds_tokens
+    for name, part in packed._asdict().items():
+        layer._buffers.pop(name, None)
+        if part is not None:
+            layer._buffers[name] = part
 
 
 def adjust_surroundings(model: nn.Module) -> None:
@@ -139,8 +141,9 @@ def _pack_all(
         for layer, hessian in hessians(model, list(layers), calibration):
             yield layer, pack(discover.matrix_of(layer), packing, hessian)
         return
-    groups = hf.fused_when_served(layers) if packing.name == "nvfp4" else []
-    shared = {layer: max(largest[member] for member in group) for group in groups for layer in group}
+    named = {names[0]: layer for layer, names in layers.items()}
+    groups = hf.fused_when_served(named) if packing.name == "nvfp4" else []
+    shared = {named[name]: max(largest[named[other]] for other in group) for group in groups for name in group}
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None
         yield layer, pack(discover.matrix_of(layer), packing, largest=size)

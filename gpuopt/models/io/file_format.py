@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpuopt.models.io.state import Slot, qualify, separate, tied_names
 from gpuopt.quant.frozen.layout import PACKINGS, part_types
 
 Tensor = torch.Tensor
@@ -35,7 +36,8 @@ class Layer(NamedTuple):
 
 
 class Contents(NamedTuple):
-    tensors: dict[str, Tensor]  # on the CPU and contiguous. Tied names have the same object
+    path: Path
+    tensors: dict[str, Tensor]  # on the CPU. Tied names have the same object
     layers: dict[str, Layer]
     transient: list[str]
 
@@ -58,14 +60,13 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     return total
 
 
-def write(path: Path, contents: Contents) -> None:
-    first: dict[int, str] = {}
-    homes = {name: first.setdefault(id(tensor), name) for name, tensor in contents.tensors.items()}
-    stored = {name: contents.tensors[name] for name in first.values()}
+def write(path: Path, slots: dict[str, Slot], layers: dict[str, Layer]) -> None:
+    ties = tied_names(slots)
+    stored = separate({name: slots[name].tensor.detach().cpu().resolve_conj().contiguous() for name, *_ in ties})
     described = {
-        "layers": {name: layer._asdict() for name, layer in contents.layers.items()},
-        "tied": {name: home for name, home in homes.items() if name != home},
-        "transient": contents.transient,
+        "layers": {name: layer._asdict() for name, layer in layers.items()},
+        "tied": {name: home for home, *others in ties for name in others},
+        "transient": [name for name, slot in slots.items() if not slot.is_persistent],
         "crc32": _checksum(stored),
     }
     metadata = {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: json.dumps(described)}
@@ -94,7 +95,13 @@ def read(path: Path) -> Contents:
         _check_layer(path, name, layer)
     if checksum != _checksum(stored):
         raise damaged(path, "its tensors do not match their checksum")
-    return Contents(tensors, layers, transient)
+    for name, layer in layers.items():
+        for part, (dtype, shape) in layer.part_types().items():
+            tensor = tensors.get(qualify(name, part))
+            if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+                found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+                raise damaged(path, f"{qualify(name, part)} is {found}, and {layer.format} has {dtype} {list(shape)}")
+    return Contents(path, tensors, layers, transient)
 
 
 def _refusal(path: Path, problem: str) -> ValueError:

@@ -1,8 +1,6 @@
 """`load`: giving a model what `save` wrote. All is checked and allocated before anything changes."""
 
 import os
-from collections.abc import Hashable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpuopt.models.discover import check_model, features_of, find_linears
 from gpuopt.models.freeze import adjust_surroundings, freeze_layer, freeze_skip_reason
-from gpuopt.models.io.file_format import Contents, Layer, damaged, read
+from gpuopt.models.io.file_format import Contents, Layer, read
 from gpuopt.models.io.staging import check_path
-from gpuopt.models.io.state import Slot, identity, modules_of, qualify, slots_of, some
+from gpuopt.models.io.state import Slot, modules_of, qualify, slots_of, some, tied_names
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
 
@@ -46,8 +44,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
     slots = slots_of(model)
     with torch.inference_mode(False), torch.no_grad():  # a backward must be able to save what is loaded
         contents = read(path)
-        _check_parts(path, contents)
-        targets = _find_targets(model, path, contents)
+        targets = _find_targets(model, contents)
         # A layer that has its format already keeps its buffers, which a CUDA graph may know by address.
         changed = {
             layer: target
@@ -56,9 +53,9 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
         }
         if changed and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
             raise ValueError("model must be loaded before DistributedDataParallel wraps it, since its tensors change")
-        kept = _match_slots(slots, changed, path, contents)
-        parts = {layer: _parts(layer, target, path, contents) for layer, target in changed.items()}
-        copies, replacements = _values(kept, path, contents)
+        kept = _match_slots(slots, changed, contents)
+        parts = {layer: _parts(layer, target, contents) for layer, target in changed.items()}
+        copies, replacements = _values(kept, contents)
 
     with torch.inference_mode():  # in which any tensor can be written. Nothing raises from here on
         for tensor, value in copies:
@@ -66,57 +63,46 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for layer, (saved, _) in targets.items():
         dtype = getattr(torch, saved.dtype) if layer.weight.is_meta else layer.weight.dtype
         if layer in changed:
-            _give_parts(layer, saved, parts[layer])
+            freeze_layer(layer, saved.format, parts[layer], saved.rounds_tokens)
         layer.rounds_tokens, layer._dtype = saved.rounds_tokens, dtype
     for (module, key, _), value in replacements:
         (module._parameters if key in module._parameters else module._buffers)[key] = value  # type: ignore[assignment]
     adjust_surroundings(model)
 
 
-def _mismatch(path: Path, problem: str) -> ValueError:
-    return ValueError(f"model must have the architecture that was saved in {path}; {problem}")
+def _mismatch(contents: Contents, problem: str) -> ValueError:
+    return ValueError(f"model must have the architecture that was saved in {contents.path}; {problem}")
 
 
-def _check_parts(path: Path, contents: Contents) -> None:
-    for name, layer in contents.layers.items():
-        for part, (dtype, shape) in layer.part_types().items():
-            tensor = contents.tensors.get(qualify(name, part))
-            if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
-                found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
-                raise damaged(path, f"{qualify(name, part)} is {found}, and {layer.format} has {dtype} {list(shape)}")
-
-
-def _find_targets(model: nn.Module, path: Path, contents: Contents) -> dict[Any, _Target]:
+def _find_targets(model: nn.Module, contents: Contents) -> dict[Any, _Target]:
     names: dict[Any, list[str]] = {layer: [] for layer in find_linears(model)}
     for name, module in modules_of(model):
         if module in names:
             names[module].append(name)
     absent = contents.layers.keys() - {name for group in names.values() for name in group}
     if absent:
-        raise _mismatch(path, f"it has no Linear at {some(sorted(absent))}")
+        raise _mismatch(contents, f"it has no Linear at {some(sorted(absent))}")
     targets = {}
     for layer, group in names.items():
         versions, shown = {contents.layers.get(name) for name in group}, some(group)
         if len(versions) > 1:
-            raise _mismatch(path, f"{shown} are one layer in the model, and differ in the file")
+            raise _mismatch(contents, f"{shown} are one layer in the model, and differ in the file")
         saved = versions.pop()
         if saved is None:
             if isinstance(layer, FrozenLinear):
-                raise _mismatch(path, f"{shown} is frozen in the model, and not in the file")
+                raise _mismatch(contents, f"{shown} is frozen in the model, and not in the file")
             continue
         shape, wanted = list(features_of(layer)[::-1]), [saved.out_features, saved.in_features]
         if shape != wanted:
-            raise _mismatch(path, f"the weight of {shown} has shape {shape} in the model, and {wanted} in the file")
+            raise _mismatch(contents, f"the weight of {shown} has shape {shape} in the model, and {wanted} in the file")
         reason = None if isinstance(layer, FrozenLinear) else freeze_skip_reason(layer, group, PACKINGS[saved.format])
         if reason is not None:
-            raise _mismatch(path, f"{shown} cannot be frozen to {saved.format}: {reason}")
+            raise _mismatch(contents, f"{shown} cannot be frozen to {saved.format}: {reason}")
         targets[layer] = _Target(saved, group)
     return targets
 
 
-def _match_slots(
-    slots: dict[str, Slot], changed: dict[Any, _Target], path: Path, contents: Contents
-) -> dict[str, Slot]:
+def _match_slots(slots: dict[str, Slot], changed: dict[Any, _Target], contents: Contents) -> dict[str, Slot]:
     """The slots to fill, other than the parts of the layers that change. Raises unless they are the file's."""
     kept = {
         name: slot
@@ -130,42 +116,40 @@ def _match_slots(
         "file": sorted(contents.tensors.keys() - kept.keys() - parts - set(contents.transient)),
     }
     if any(only.values()):
-        raise _mismatch(path, "; ".join(f"only the {side} has {some(names)}" for side, names in only.items() if names))
+        extras = [f"only the {side} has {some(names)}" for side, names in only.items() if names]
+        raise _mismatch(contents, "; ".join(extras))
     for name, (_, _, tensor) in kept.items():
         value = contents.tensors[name]
         both_float = tensor.is_floating_point() and value.is_floating_point()
         if tensor.shape != value.shape or (tensor.dtype != value.dtype and not both_float):
             ours, theirs = (f"{it.dtype} {list(it.shape)}" for it in (tensor, value))
-            raise _mismatch(path, f"{name} is {ours} in the model, and {theirs} in the file")
+            raise _mismatch(contents, f"{name} is {ours} in the model, and {theirs} in the file")
     return kept
 
 
-def _one_value(names: list[str], path: Path, contents: Contents) -> Tensor:
+def _one_value(names: list[str], contents: Contents) -> Tensor:
     """What the file has for names that are one tensor in the model."""
     first, *others = (contents.tensors[name] for name in names)
     if any(other is not first and not torch.equal(other, first) for other in others):
-        raise _mismatch(path, f"{some(names)} are tied in the model, and differ in the file")
+        raise _mismatch(contents, f"{some(names)} are tied in the model, and differ in the file")
     return first
 
 
-def _parts(layer: Any, target: _Target, path: Path, contents: Contents) -> Packed:
+def _parts(layer: Any, target: _Target, contents: Contents) -> Packed:
     device, parts = "cpu" if layer.weight.is_meta else layer.weight.device, {}
     for part in target.saved.part_types():
-        parts[part] = _one_value([qualify(name, part) for name in target.names], path, contents).to(device)
+        parts[part] = _one_value([qualify(name, part) for name in target.names], contents).to(device)
     return Packed(**parts)
 
 
 def _values(
-    slots: dict[str, Slot], path: Path, contents: Contents
+    slots: dict[str, Slot], contents: Contents
 ) -> tuple[list[tuple[Tensor, Tensor]], list[tuple[Slot, Tensor]]]:
     """What to copy into each tensor, and what to put in the place of each that cannot be written."""
-    groups: dict[Hashable, list[str]] = {}
-    for name, slot in slots.items():
-        groups.setdefault(identity(slot.tensor), []).append(name)
     copies, replacements = [], []
     parameters: dict[int, Tensor] = {}  # so that what was tied is tied again, even if building on meta untied it
-    for names in groups.values():
-        tensor, value = slots[names[0]].tensor, _one_value(names, path, contents)
+    for names in tied_names(slots):
+        tensor, value = slots[names[0]].tensor, _one_value(names, contents)
         if not tensor.is_meta:
             is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
             if not is_expanded:
@@ -178,14 +162,3 @@ def _values(
                 new = parameters.setdefault(id(value), nn.Parameter(value, tensor.requires_grad))
             replacements.append((slots[name], new))
     return copies, replacements
-
-
-def _give_parts(layer: Any, saved: Layer, packed: Packed) -> None:
-    if not isinstance(layer, FrozenLinear):
-        freeze_layer(layer, saved.format, packed, saved.rounds_tokens)
-        return
-    layer.format = saved.format
-    for name, part in packed._asdict().items():
-        layer._buffers.pop(name, None)
-        if part is not None:
-            layer._buffers[name] = part

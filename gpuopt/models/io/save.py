@@ -1,14 +1,13 @@
 """`save`: writing a frozen model to one file."""
 
 import os
-from collections.abc import Hashable
 
 from torch import nn
 
 from gpuopt.models.discover import check_model
-from gpuopt.models.io.file_format import Contents, Layer, import_safetensors, write
+from gpuopt.models.io.file_format import Layer, import_safetensors, write
 from gpuopt.models.io.staging import check_path, staged_file
-from gpuopt.models.io.state import check_has_values, frozen_layers, identity, separate, slots_of
+from gpuopt.models.io.state import check_has_values, frozen_layers, slots_of
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -36,9 +35,5 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     }
     slots = slots_of(model)
     check_has_values(slots)
-    first: dict[Hashable, str] = {}
-    homes = {name: first.setdefault(identity(slot.tensor), name) for name, slot in slots.items()}
-    stored = separate({name: slots[name].tensor.detach().cpu().resolve_conj().contiguous() for name in first.values()})
-    transient = [name for name, slot in slots.items() if not slot.is_persistent]
     with staged_file(path) as staged:
-        write(staged, Contents({name: stored[home] for name, home in homes.items()}, layers, transient))
+        write(staged, slots, layers)

@@ -20,12 +20,9 @@ def check_path(argument: str, value: object) -> Path:
 @contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
     """An empty folder on the file system of `parent`, with the permissions that a new one gets there."""
-    private = Path(tempfile.mkdtemp(prefix=".gpuopt-partial-", dir=parent))
-    try:
-        (private / "new").mkdir()
-        yield private / "new"
-    finally:
-        shutil.rmtree(private, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=".gpuopt-partial-", dir=parent, ignore_cleanup_errors=True) as private:
+        Path(private, "new").mkdir()
+        yield Path(private, "new")
 
 
 def _settle(file: Path, destination: Path) -> None:

@@ -83,11 +83,13 @@ def check_has_values(slots: dict[str, Slot]) -> None:
         raise ValueError(f"model must have nothing offloaded or on the meta device; got {some(empty)}")
 
 
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are tied."""
-    if not tensor.data_ptr() or tensor.is_meta:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+def tied_names(slots: dict[str, Slot]) -> list[list[str]]:
+    """For each distinct tensor, all of its names."""
+    groups: dict[Hashable, list[str]] = {}
+    for name, (_, _, tensor) in slots.items():
+        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        groups.setdefault(view if tensor.data_ptr() and not tensor.is_meta else id(tensor), []).append(name)
+    return list(groups.values())
 
 
 def separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

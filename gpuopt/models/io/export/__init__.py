@@ -121,13 +121,8 @@ def _check_experts(model: nn.Module, layers: Layers) -> None:
         )
 
 
-def _siblings(layers: dict[str, Any]) -> list[list[str]]:
-    names = {layer: [name] for name, layer in layers.items()}
-    return [[names[layer][0] for layer in group] for group in fused_when_served(names)]
-
-
 def _check_shared_scales(layers: Layers) -> None:
-    for group in _siblings({name: layer for name, layer in layers.items() if layer.format == "nvfp4"}):
+    for group in fused_when_served(name for name, layer in layers.items() if layer.format == "nvfp4"):
         scales = {tuple(layers[name].get_buffer("factor").tolist()) for name in group}
         if len(scales) > 1:
             raise ValueError(
@@ -151,7 +146,8 @@ def _caveats(layers: Layers, linears: dict[str, Any], rearranged: list[str], dty
         yield f"load this export with {remedy}: compressed-tensors decodes to bfloat16, and the model is {dtype}"
     if len(formats) > 1:
         yield "load this export without dequantize=True, with which transformers reads every layer as one format"
-    if unlike := [name for group in _siblings(linears) if len(set(map(format_of.get, group))) > 1 for name in group]:
+    groups = fused_when_served(linears)
+    if unlike := [name for group in groups if len(set(map(format_of.get, group))) > 1 for name in group]:
         yield f"vLLM needs one format for the projections that it joins, and these differ: {some(unlike)}"
     if rearranged and formats & {"nvfp4", "mxfp4"}:
         yield f"transformers may not load this export: in an FP4 checkpoint it expects {some(rearranged)} to be packed"
