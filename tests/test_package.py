@@ -17,6 +17,16 @@ def test_imports_point_down():
                 assert LAYERS.index(node.module.split(".")[1]) <= layer, f"{path} imports {node.module}"
 
 
+def test_imports_point_down_within_models():
+    order = ["report", "preserve", "hf", "discover", "convert", "audit", "freeze", "io"]
+    for path in set(PACKAGE.glob("models/**/*.py")) - {PACKAGE / "models" / "__init__.py"}:
+        place = order.index(path.relative_to(PACKAGE).parts[1].removesuffix(".py"))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("gpuopt.models"):
+                for imported in (f"{node.module}.{alias.name}" for alias in node.names):
+                    assert order.index(imported.split(".")[2]) <= place, f"{path} imports {imported}"
+
+
 def test_trains_without_triton():
     script = """
 import sys
