@@ -28,25 +28,51 @@ def make(family, device="cpu", dtype=torch.float32, **changes):
         if "norm" in name.lower():
             parameter.data += 0.3 * torch.randn(parameter.shape)
     tokens = torch.randint(3, 61, (2, 19), device=device)
-    batch = {"input_ids": tokens, "labels": tokens[:, 0] % 2 if family in ("Bert", "ViT") else tokens}
+    # One class for both samples, or their gradients nearly cancel and leave little but the rounding.
+    batch = {"input_ids": tokens, "labels": torch.ones_like(tokens[:, 0]) if family in ("Bert", "ViT") else tokens}
     if family == "ViT":
         batch = {"pixel_values": torch.randn(2, 3, 12, 12).to(device, dtype), "labels": batch["labels"]}
     return model.to(device, dtype).train(), batch
 
 
+def results_of(model, loss):
+    """The loss, and each parameter's gradient by its name. Sharded ones are gathered."""
+    named = getattr(model, "_orig_mod", model).named_parameters()  # under torch.compile's wrapper
+    grads = {name: parameter.grad for name, parameter in named if parameter.grad is not None}
+    whole = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad.clone() for name, grad in grads.items()}
+    return {"loss": loss.detach(), **whole}
+
+
 def step(model, batch):
-    """The loss and the gradients, with the same dropout each time."""
+    """The results of a forward and a backward, with the same dropout each time."""
     model.zero_grad()
     torch.manual_seed(1)
     loss = model(**batch).loss
     loss.backward()
-    grads = [parameter.grad.flatten().double() for parameter in model.parameters() if parameter.grad is not None]
-    return loss.detach(), torch.cat(grads)
+    return results_of(model, loss)
 
 
-def assert_near(found, expected, limit):
-    for actual, true in zip(found, expected, strict=True):
-        assert (actual - true).norm() <= limit * true.norm(), (actual - true).norm() / true.norm()
+def all_gradients(results):
+    return torch.cat([grad.flatten().double() for name, grad in results.items() if name != "loss"])
+
+
+def assert_near(found, expected, *, loss, gradient):
+    """The loss and each gradient on its own: the norm of the error, over that of the true value, is within the limit.
+
+    A gradient's error must also not lie along the gradient for more than half of the limit. Rounding points in every
+    direction, so this shows a wrong factor that the limit alone would let through.
+    """
+    assert found.keys() == expected.keys()
+    noise = 1e-8 * all_gradients(expected).norm()  # softmax ignores a key's bias, whose gradient is rounding alone
+    for name in expected:
+        true = expected[name].double()
+        error, size = found[name].double() - true, true.norm()
+        if name == "loss":
+            assert error.abs() <= loss * size, f"the loss is off by {error / size:.2g}"
+            continue
+        assert error.norm() <= gradient * size + noise, f"{name} is off by {error.norm() / size:.2g}"
+        along = (error * true).sum().abs() / size if size else 0
+        assert along <= gradient / 2 * size + noise, f"{name} is scaled wrongly by {along / size:.2g}"
 
 
 def fused_nodes(loss):

@@ -55,7 +55,7 @@ def test_a_converted_model_trains_as_the_rules_say_and_reverts(real_device, fami
         weight = layer.weight if family == "Llama" else layer.weight.T
         layer.forward = lambda x, weight=weight, bias=layer.bias: straight_through(x, weight, bias)
     found = step(model, batch)
-    assert_near(found, step(stock, batch), 2e-2)  # a last bit can move a later layer's code
+    assert_near(found, step(stock, batch), loss=2e-4, gradient=2e-2)  # a last bit can move a later layer's code
     assert_same(step(pickle.loads(pickle.dumps(model)), batch), found)
     gpuopt.revert(model)
     assert [type(module) for module in model.modules()] == classes
@@ -67,7 +67,7 @@ def test_with_fused_norms_a_fused_loss_and_checkpoints(real_device):
     convert(plain, "bitnet", fuse=False)
     report = convert(model, "bitnet", fused_loss=True, checkpoint=True)
     assert set(report.fused.values()) == {"RMSNorm", "output head > loss"} and not report.unfused
-    assert_near(step(model, batch), step(plain, batch), 2e-2)
+    assert_near(step(model, batch), step(plain, batch), loss=2e-4, gradient=2e-2)
 
 
 def test_an_encoder_stays_ternary_in_evaluation():

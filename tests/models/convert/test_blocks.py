@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils import checkpoint as checkpoints
 
 import gpuopt
+from tests import oracle
 from tests.models import families
 from tests.models.stacks import block, run, saved_elements, stack
 from tests.quant.nodes import assert_same
@@ -103,7 +104,7 @@ def test_checkpoints_a_transformers_model_that_has_a_cache(family):
     expected, saved = families.step(model, batch), saved_elements(model, **batch)
     gpuopt.revert(model)
     gpuopt.convert(model, checkpoint=True)
-    families.assert_near(families.step(model, batch), expected, 0)
+    oracle.assert_same(families.step(model, batch), expected)
     assert saved_elements(model, **batch) < saved / 2
     gpuopt.revert(model)
     assert saved_elements(model, **batch) > saved and not model.get_input_embeddings()._forward_hooks

@@ -11,7 +11,8 @@ from torch import nn
 import gpuopt
 from gpuopt.models.convert.fused import Pending
 from gpuopt.models.convert.layers import find_rule
-from tests.models.families import FAMILIES, assert_near, fused_nodes, make, step
+from tests.models.families import FAMILIES, all_gradients, assert_near, fused_nodes, make, step
+from tests.oracle import assert_same, relative_error
 
 transformers = pytest.importorskip("transformers")
 
@@ -27,6 +28,22 @@ FUSED = {
     "T5": {"RMSNorm", "RMSNorm > 3 Linears", "RMSNorm > Linear"},
     "T5, gated": {"RMSNorm", "GELU", "RMSNorm > 3 Linears", "RMSNorm > 2 Linears"},
 }
+# How far MXFP8 may move the loss, and any one gradient. Over eight seeds, exact and folded, in float32 and in bfloat16,
+# the worst loss stayed under half of its limit, and the worst gradient under three quarters.
+LIMITS = {
+    **dict.fromkeys(("Llama", "Mistral", "Gemma", "GPT2"), (2e-3, 0.17)),
+    **dict.fromkeys(("Qwen2", "Qwen3"), (2e-3, 0.33)),
+    **dict.fromkeys(("Gemma2", "Gemma3", "Olmo2"), (3e-3, 0.45)),
+    **dict.fromkeys(("T5", "T5, gated"), (2.5e-2, 0.5)),
+    "Bert": (5e-3, 0.2),
+    "ViT": (2e-2, 0.2),
+}
+
+
+def assert_only_quantized(found, expected, family):
+    loss, gradient = LIMITS[family]
+    assert_near(found, expected, loss=loss, gradient=gradient)
+    assert 1e-3 < relative_error(all_gradients(found), all_gradients(expected)) < 0.3
 
 
 def describe(model):
@@ -45,16 +62,15 @@ def test_converts_fuses_and_reverts(family):
     assert all(state[key] is value for key, value in model.state_dict(keep_vars=True).items())
 
     found = step(model, batch)
-    assert_near(found, step(plain, batch), 2e-3)
-    assert_near(found, expected, 0.3)
-    assert not torch.equal(found[1], expected[1])
+    assert_near(found, step(plain, batch), loss=1e-6, gradient=2e-3)
+    assert_only_quantized(found, expected, family)
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_near(step(clone, batch), found, 0)
+        assert_same(step(clone, batch), found)
         gpuopt.revert(clone)
         assert describe(clone) == before
     gpuopt.revert(model)
     assert describe(model) == before
-    assert_near(step(model, batch), expected, 0)
+    assert_same(step(model, batch), expected)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma3", "GPT2", "T5, gated"])
@@ -65,7 +81,7 @@ def test_trains_in_bfloat16(real_device, family, autocast):
     with torch.autocast(real_device.type, torch.bfloat16, enabled=autocast):
         expected, logits = step(model, batch), model(**batch).logits
         gpuopt.convert(model)
-        assert_near(step(model, batch), expected, 0.3)
+        assert_only_quantized(step(model, batch), expected, family)
         assert model(**batch).logits.dtype == logits.dtype
 
 
@@ -75,7 +91,7 @@ def test_compiles_whole(real_device, family):
     model.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks the graph
     gpuopt.convert(model.eval())
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_near(step(compiled, batch), step(model, batch), 1e-5)
+    assert_near(step(compiled, batch), step(model, batch), loss=1e-5, gradient=1e-5)
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
@@ -112,7 +128,7 @@ def test_a_watched_child_is_never_bypassed(child, nodes, how):
         module.forward = lambda *args, own=module.forward, **kwargs: calls.append(args) or own(*args, **kwargs)
     else:
         getattr(module, how)(lambda _, *args: calls.append(args[-1]))
-    assert_near(step(model, batch), expected, 2e-3)
+    assert_near(step(model, batch), expected, loss=1e-6, gradient=2e-3)
     assert len(calls) == 1 and not any(isinstance(value, Pending) for value in calls[0])
     assert fused_nodes(model(**batch).loss) == nodes
 
@@ -148,8 +164,8 @@ def test_lora_before_or_after(family, target):
             report = gpuopt.convert(model)
             assert len(report.unfused) == 2 and sum(name.endswith("base_layer") for name in report.converted) == 2
         results.append(step(model, batch))
-    assert_near(results[1], results[2], 0)
-    assert_near(results[1], results[0], 0.15)
+    assert_same(results[1], results[2])
+    assert_near(results[1], results[0], loss=2e-3, gradient=0.15)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma", "Olmo2", "T5"])

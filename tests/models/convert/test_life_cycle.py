@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
-from tests.models.families import assert_near, fused_nodes, make, step
+from tests import oracle
+from tests.models.families import assert_near, fused_nodes, make, results_of, step
 from tests.models.stacks import run, saved_elements, stack
 from tests.quant.nodes import assert_same
 
@@ -20,7 +21,7 @@ def test_reverts_under_a_wrapper_of_its_forward():
     gpuopt.convert(model, fused_loss=True)
     model.forward = torch.enable_grad()(model.forward)  # as the Trainer's autocast is
     gpuopt.revert(model)
-    assert_near(step(model, batch), expected, 0)
+    oracle.assert_same(step(model, batch), expected)
 
 
 def test_accelerate_s_hooks_come_and_go():
@@ -34,7 +35,7 @@ def test_accelerate_s_hooks_come_and_go():
         assert fused_nodes(model(**batch).loss) == 0
         if revert:
             gpuopt.revert(model)
-            assert_near(step(model, batch), expected, 0)
+            oracle.assert_same(step(model, batch), expected)
         hooks.remove_hook_from_submodules(model)
         assert fused_nodes(model(**batch).loss) == (0 if revert else 4)
 
@@ -48,16 +49,27 @@ def test_a_hook_may_go_between_a_checkpointed_forward_and_its_backward(everywher
     with FlopCounterMode(display=False) if everywhere else layer.register_forward_hook(lambda *_: None):
         loss = model(**batch).loss
     loss.backward()
-    assert_near([torch.cat([parameter.grad.flatten() for parameter in model.parameters()])], expected[1:], 2e-3)
+    assert_near(results_of(model, loss), expected, loss=1e-6, gradient=2e-3)
     assert fused_nodes(model(**batch).loss) == 4
-    assert_near(step(pickle.loads(pickle.dumps(model)), batch), expected, 0)
+    oracle.assert_same(step(pickle.loads(pickle.dumps(model)), batch), expected)
+
+
+def converted_mlp():
+    model = nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 8))
+    gpuopt.convert(model, include_head=True)
+    return model, torch.randn(2, 9, 16, requires_grad=True)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_traces():
+    model, x = converted_mlp()
+    assert torch.equal(torch.jit.trace(model, x)(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_traces_and_trains_after_an_export_without_gradients():
-    model, x = nn.Sequential(nn.Linear(16, 48), nn.GELU(), nn.Linear(48, 8)), torch.randn(2, 9, 16, requires_grad=True)
-    gpuopt.convert(model, include_head=True)
-    assert torch.equal(torch.jit.trace(model, x)(x), model(x))
+def test_trains_after_an_export_without_gradients():
+    model, x = converted_mlp()
     for each in (model, model[0]):
         with torch.no_grad():
             exported = torch.export.export(each, (x,)).module()

@@ -15,6 +15,7 @@ from torch.distributed.tensor import distribute_tensor
 
 from gpuopt import MXLinear, revert
 from gpuopt.models.convert.loss import FusedLossPatch, find_causal_models, fuse_loss
+from tests.models.families import assert_near, results_of
 from tests.oracle import assert_same
 
 transformers = pytest.importorskip("transformers")
@@ -51,17 +52,15 @@ def step(model, **inputs):
     model.zero_grad()
     output = model(**inputs)
     output.loss.backward()
-    grads = [weight.grad for weight in model.parameters() if weight.requires_grad]
-    return output.logits, [
-        output.loss,
-        *(grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in grads),
-    ]
+    return output.logits, results_of(model, output.loss)
 
 
 def assert_trains_alike(model, plain, bypassed=True, **inputs):
     logits, found = step(model, **inputs)
     assert (logits is None) == bypassed
-    torch.testing.assert_close(found, step(plain, **inputs)[1])
+    expected = step(plain, **inputs)[1]
+    torch.testing.assert_close(found, expected)  # which says little of the gradients of q and k: they are near its atol
+    assert_near(found, expected, loss=5e-6, gradient=2e-5)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -101,7 +100,9 @@ def test_autocast_with_gradient_checkpointing(real_device):
     model = fused(plain)
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     with torch.autocast(real_device.type, torch.bfloat16):
-        torch.testing.assert_close(step(model, **inputs)[1], step(plain, **inputs)[1], rtol=0.02, atol=0.01)
+        found, expected = step(model, **inputs)[1], step(plain, **inputs)[1]
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.01)
+    assert_near(found, expected, loss=2e-4, gradient=0.03)
 
 
 def test_nothing_changes_without_labels():

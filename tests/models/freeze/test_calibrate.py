@@ -45,7 +45,13 @@ def measured(model, batches):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    """Each Hessian by its own size: those behind an MLP's activation are far below 1."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for name in expected:
+            assert_same(found[name], expected[name])
+    else:
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * min(expected.abs().max().item(), 1))
 
 
 def state_of(model):

@@ -36,7 +36,7 @@ def test_a_frozen_model_computes_with_its_rounded_weights(real_device, family, f
     take_weights(twin, model)
     for name in report.converted:
         twin.get_submodule(name).weight.requires_grad_(False)
-    assert_near(step(model, batch), step(twin, batch), 1e-4)
+    assert_near(step(model, batch), step(twin, batch), loss=1e-5, gradient=1e-4)
 
 
 def test_generates(real_device):
@@ -63,7 +63,7 @@ def test_lora_trains_on_a_frozen_base(real_device, adapters_first):
     if not adapters_first:
         model, twin = adapt(model), adapt(twin)
     assert len(frozen_names(model)) == 14
-    assert_near(step(model, batch), step(twin, batch), 1e-4)
+    assert_near(step(model, batch), step(twin, batch), loss=1e-5, gradient=1e-4)
     before = model(**batch).loss
     with pytest.raises(RuntimeError, match="Keep LoRA adapters beside it"):
         model.merge_and_unload()
@@ -78,7 +78,7 @@ def test_dora_on_a_conv1d_and_what_peft_trains_whole():
     twin = copy.deepcopy(model)
     assert "a copy that PEFT trains" in gpuopt.freeze(model, "mxfp8").skipped.values()
     take_weights(twin, model)
-    assert_near(step(model, batch), step(twin, batch), 1e-4)
+    assert_near(step(model, batch), step(twin, batch), loss=1e-5, gradient=1e-4)
 
 
 @pytest.mark.parametrize("change", [gpuopt.freeze, gpuopt.convert])
@@ -90,7 +90,7 @@ def test_a_model_that_a_device_map_has_placed(change):
     layer.forward = torch.enable_grad()(layer.forward)
     assert change(model, "mxfp8").skipped["model.layers.0.mlp.up_proj"] == "its forward has been replaced"
     change(plain, "mxfp8", skip="*.0.mlp.up_proj")
-    assert_near(step(model, batch)[:1], step(plain, batch)[:1], 1e-5)
+    assert_near(step(model, batch), step(plain, batch), loss=1e-6, gradient=2e-3)
 
 
 @pytest.mark.filterwarnings("error:save_pretrained")
@@ -132,7 +132,7 @@ def test_a_converted_model_freezes_and_stays_so(real_device):
     step(model, batch)
     for each in (model, plain):
         gpuopt.freeze(each, "mxfp8", include_head=True)
-    assert_near(step(model, batch), step(plain, batch), 1e-4)
+    assert_near(step(model, batch), step(plain, batch), loss=1e-5, gradient=1e-4)
     gpuopt.revert(model)
     assert_same(step(model, batch), step(plain, batch))
 
