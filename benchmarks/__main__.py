@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import json
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -11,13 +12,16 @@ import torch._inductor.config
 
 import gpuopt
 from benchmarks import attention, bitnet, frozen, kernels, linear, loss, model, rows, tiled
+from benchmarks.jobs import JOBS
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row, markdown
 from gpuopt.runtime.device import describe
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
     run.__name__: run
     for run in (
+        model.jobs,
+        model.lengths,
         model.llama,
         model.llama_fusions,
         model.small_llama,
@@ -46,9 +50,9 @@ BENCHMARKS = {
         tiled.epilogue,
         attention.attention,
         attention.attention_memory,
-        model.llama_kernels,  # last, since a profiler slows what follows it
     )
 }
+BENCHMARKS["llama_kernels"] = model.llama  # its table has the time by kernel
 
 
 def table(found: list[Row]) -> str:
@@ -60,7 +64,9 @@ def table(found: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS), help="default: all")
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS)[:-1], help="default: all")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="of `jobs`; default: all")
+    parser.add_argument("--contenders", nargs="+", choices=model.CONTENDERS, help="in `jobs`; default: all")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
     parser.add_argument("--autotune", action="store_true", help="let torch.compile search for its kernels; slow")
     args = parser.parse_args()
@@ -70,6 +76,7 @@ def main() -> None:
         sys.exit("The benchmarks need Triton and an NVIDIA GPU, Ampere or newer.")
 
     peers = {"torchao": HAS_TORCHAO, "liger-kernel": rows.HAS_LIGER, "transformers": model.HAS_TRANSFORMERS}
+    peers["peft"] = model.HAS_PEFT
     packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}
@@ -83,7 +90,7 @@ def main() -> None:
     results = {}
     for name in args.only:
         torch.manual_seed(0)
-        results[name] = list(BENCHMARKS[name]())
+        results[name] = list(model.jobs(args.jobs, args.contenders) if name == "jobs" else BENCHMARKS[name]())
         print(f"\n{name}: {BENCHMARKS[name].__doc__}\n\n{table(results[name])}", flush=True)
         args.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
     print(f"\nSaved {args.json}")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpuopt
-from benchmarks.llamas import VOCABULARY, Model, make_llama
+from benchmarks.jobs import Job, Model
 from benchmarks.measure import (
     ROUNDS,
     Row,
@@ -23,7 +23,7 @@ from benchmarks.measure import (
     label,
     random_matrix,
 )
-from benchmarks.model import HAS_TRANSFORMERS, LARGE
+from benchmarks.model import HAS_TRANSFORMERS
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.frozen.layout import PACKINGS
 
@@ -78,7 +78,8 @@ def generation() -> Iterator[Row]:
     """A Llama of Llama 3 8B's shape with a vocabulary of 32000: 100 tokens after 128, in a CUDA graph."""
     if not HAS_TRANSFORMERS or torch.cuda.mem_get_info()[1] < 20 * 2**30:
         return
-    base, prompts = make_llama(*LARGE[0][:4], layers=1).eval(), torch.randint(VOCABULARY, (16, PROMPT), device="cuda")
+    job = Job("llama", (4096, 14336, 1, 32, 8, 32000), (16, PROMPT))
+    base, prompts = job.build().eval(), job.tokens()
     for format in ("bf16", *PACKINGS):
         layer, dense = (copy.deepcopy(base.model.layers[0]) for _ in range(2))
         if format != "bf16":

@@ -13,9 +13,11 @@ from gpuopt.quant.cast import cast, draw_seed, reference
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.linear.encodings import choose_encodings
 from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Encoding, Operand
+from gpuopt.quant.operand import Encoding, Operand, Product, name_copy
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.memory import empty
+from gpuopt.runtime.plan import Tensors, planned
 
 MXFP8 = FORMATS["mxfp8"]
 FOLDED, DECODED = Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
@@ -49,7 +51,7 @@ def casts() -> Iterator[Row]:
         works: dict[str, Work] = {"device copy": partial(torch.empty_like(x).copy_, x)}
         for name, (_, rows, columns) in cases.items():
             works[name] = partial(cast, device, x, rows, columns, None, seed)
-            for found, expected in zip(works[name]()[:2], reference.cast(x, rows, columns, None, seed), strict=False):
+            for found, expected in zip(works[name]()[:2], cast(Device(), x, rows, columns, None, seed), strict=False):
                 assert isinstance(expected, Operand)
                 torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
         works |= {format: partial(gpuopt.quantize_both, x, format) for format in FORMATS}
@@ -66,6 +68,21 @@ def _rows(x: torch.Tensor, encoding: Encoding) -> Operand:
     return copy
 
 
+@planned
+def _planned_product(device: Device, encodings: tuple[Encoding, Encoding], tensors: Tensors) -> Tensors:
+    a, b = (
+        Operand(tensors[name], tensors.get(f"{name}.scale"), encoding)
+        for name, encoding in zip("ab", encodings, strict=True)
+    )
+    out = empty(a.data, (a.data.shape[0], b.data.shape[0]), torch.bfloat16)
+    matmul(device, [Product(a, b, out)])
+    return {"out": out}
+
+
+def _multiply(device: Device, a: Operand, b: Operand) -> torch.Tensor:
+    return _planned_product(device, (a.encoding, b.encoding), name_copy("a", a) | name_copy("b", b))["out"]
+
+
 def _folded_products(x: torch.Tensor, y: torch.Tensor) -> tuple[dict[str, Work], torch.Tensor]:
     """Ways to multiply the folded copies of x and y, and the first rows of their product in float64."""
     device, a, b = describe(x.device), _rows(x, FOLDED), _rows(y, FOLDED)
@@ -73,8 +90,8 @@ def _folded_products(x: torch.Tensor, y: torch.Tensor) -> tuple[dict[str, Work],
     codes = (a.data.view(torch.float8_e4m3fn), b.data.view(torch.float8_e4m3fn).T)
     vendor = partial(torch._scaled_mm, *codes, a.scale[:, None], b.scale[None], out_dtype=torch.bfloat16)
     works: dict[str, Work] = {
-        "folded": partial(matmul, device, a, b, (len(x), len(y)), torch.bfloat16),
-        "folded, plain Triton": partial(matmul, replace(device, gluon=False), a, b, (len(x), len(y)), torch.bfloat16),
+        "folded": partial(_multiply, device, a, b),
+        "folded, plain Triton": partial(_multiply, replace(device, gluon=False), a, b),
         "_scaled_mm rowwise": partial(vendor, use_fast_accum=False),
         "_scaled_mm rowwise, fast accum": partial(vendor, use_fast_accum=True),
     }
@@ -87,8 +104,8 @@ def matmuls() -> Iterator[Row]:
         x, y = random_matrix(M, K), random_matrix(N, K)
         device, a, b = describe(x.device), _rows(x, DECODED), _rows(y, DECODED)
         works, true = _folded_products(x, y) if device.has_fp8 else ({}, a.data[:256].double() @ b.data.double().T)
-        works["exact"] = partial(matmul, device, a, b, (M, N), torch.bfloat16)
-        works["exact, plain Triton"] = partial(matmul, replace(device, gluon=False), a, b, (M, N), torch.bfloat16)
+        works["exact"] = partial(_multiply, device, a, b)
+        works["exact, plain Triton"] = partial(_multiply, replace(device, gluon=False), a, b)
         works["cuBLAS bf16, exact's operands"] = partial(torch.mm, a.data, b.data.T)
         errors = {name: checked_error(name, work()[:256], true, 1e-2) for name, work in works.items()}
         for name, seconds in kernel_seconds(works).items():
@@ -103,7 +120,7 @@ def block_matmuls() -> Iterator[Row]:
         device, a, b = describe(x.device), _rows(x, Encoding(FORMATS["fp8-1x128"])), _rows(y, Encoding(FORMATS[format]))
         true = reference.values_of(a)[:256].double() @ reference.values_of(b).double().T
         cards = {"gpuopt": device, "plain Triton": replace(device, gluon=False)}
-        works = {name: partial(matmul, card, a, b, (M, N), torch.bfloat16) for name, card in cards.items()}
+        works = {name: partial(_multiply, card, a, b) for name, card in cards.items()}
         for name, work in works.items():
             checked_error(name, work()[:256], true, 4e-3)
         rates = {name: round(2 * M * N * K / seconds / 1e12) for name, seconds in kernel_seconds(works).items()}

@@ -24,14 +24,14 @@ def captured(work: Work) -> Work:
     return graph.replay
 
 
-def _interleaved(works: Mapping[str, Work], measure: Callable[[Work], float]) -> dict[str, float]:
+def interleaved(works: Mapping[str, Work], measure: Callable[[Work], float], rounds: int = ROUNDS) -> dict[str, float]:
     """Each one's median over rounds that take them in turn, since a card's clock falls as it warms.
 
     Each round starts one further on, so that none always follows the same neighbour.
     """
     names = list(works)
     times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(measure(works[name]))
     return {name: statistics.median(found) for name, found in times.items()}
@@ -42,9 +42,7 @@ def kernel_seconds(works: Mapping[str, Work], milliseconds: int = 60) -> dict[st
     from triton.testing import do_bench
 
     graphs = {name: captured(work) for name, work in works.items()}
-    return _interleaved(
-        graphs, lambda work: do_bench(work, milliseconds // 3, milliseconds, return_mode="median") / 1e3
-    )
+    return interleaved(graphs, lambda work: do_bench(work, milliseconds // 3, milliseconds, return_mode="median") / 1e3)
 
 
 def average_seconds(work: Work, calls: int) -> float:
@@ -61,7 +59,15 @@ def wall_seconds(works: Mapping[str, Work], seconds: float = 0.2) -> dict[str, f
     """Wall-clock time of one call among many made back to back, for about `seconds` a round."""
     for work in works.values():
         average_seconds(work, 3)
-    return _interleaved(works, lambda work: average_seconds(work, max(3, int(seconds / average_seconds(work, 3)))))
+    return interleaved(works, lambda work: average_seconds(work, max(3, int(seconds / average_seconds(work, 3)))))
+
+
+def seconds_by_kernel(work: Work) -> dict[str, float]:
+    """Device time of one call. Take wall-clock times first, since a profiler slows what follows it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        work()
+        torch.cuda.synchronize()
+    return {event.key: event.device_time_total / 1e6 for event in profile.key_averages()}
 
 
 def peak_bytes(work: Work) -> int:

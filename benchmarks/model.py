@@ -1,104 +1,193 @@
-"""A whole transformers Llama in bf16: forward + backward with the loss, and no optimizer."""
+"""Whole training steps, in wall-clock time. Each model has a process of its own, which its profile then slows."""
 
 import gc
 import importlib.util
+import multiprocessing
+import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
+import torch._inductor.config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.contenders import FUSIONS, make_pass
+from benchmarks.jobs import FOUR_LAYERS, JOBS, SMALL, Job
 from benchmarks.layers import HAS_TORCHAO
-from benchmarks.llamas import FUSIONS, VOCABULARY, make_llama, make_step
-from benchmarks.measure import Row, Work, captured, checked_error, peak_bytes, wall_seconds
+from benchmarks.measure import (
+    Row,
+    Work,
+    average_seconds,
+    captured,
+    checked_error,
+    interleaved,
+    seconds_by_kernel,
+    wall_seconds,
+)
 from benchmarks.rows import HAS_LIGER
 
-HAS_TRANSFORMERS = importlib.util.find_spec("transformers") is not None
-# Hidden size, MLP size, heads, key-value heads and layers; then the batch.
-LARGE, SMALL = ((4096, 14336, 32, 8, 4), (4, 4096)), ((768, 2048, 12, 12, 12), (16, 1024))
-PEERS = ["Liger"] * HAS_LIGER + ["torchao tensorwise, compiled", "torchao rowwise, compiled"] * HAS_TORCHAO
-# The first that a kernel's name holds a word of.
+HAS_TRANSFORMERS, HAS_PEFT = (importlib.util.find_spec(name) is not None for name in ("transformers", "peft"))
+BASELINE, OURS = "bf16, compiled", ["gpuopt", "gpuopt, compiled"]
+CONTENDERS = ["Liger"] * HAS_LIGER + ["torchao tensorwise, compiled"] * HAS_TORCHAO + OURS
+# A kernel is of the first kind that its name holds a word of.
 KINDS = {
-    "FP8 matmuls": ("fp8_kernel",),
-    "attention (PyTorch's)": ("sdpa", "cudnn", "flash", "fmha"),
-    "bf16 matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
-    "casts with a norm or SwiGLU": ("fused_rows", "fused_scales", "fused_copies"),
-    "other casts": ("cast_kernel", "line_scales", "clear_scales", "fold_strips"),
-    "RMSNorm's own kernels": ("rms_norm", "finish_sums"),
-    "loss": ("cross_entropy", "rescale"),
-    "PyTorch's others: rotary embedding, sums, copies": ("",),
+    "FP8 matmuls": ("hopper_fp8", "finish_tail", "nvjet_qq", "nvjet_sm90_qq", "e4m3", "e5m2"),
+    "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales"),
+    "attention": ("sdpa", "cudnn", "flash", "fmha"),
+    "other matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
+    "norms, loss": ("rms_norm", "finish_sums", "cross_entropy", "rescale"),
+    "optimizer": ("multi_tensor", "Adam"),
+    "others": ("",),
 }
 
 
-def _can_run(sizes: tuple[tuple[int, ...], ...]) -> bool:
-    return HAS_TRANSFORMERS and torch.cuda.mem_get_info()[1] > (36 if sizes is LARGE else 20) * 2**30
+class _Training:
+    """A job's model, and steps of each contender on its Parameters. The learning rate is zero, so those stay."""
+
+    def __init__(self, job: Job) -> None:
+        torch.manual_seed(0)
+        self.job, self.model, self.tokens = job, job.build(), job.tokens()
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 0.0, fused=True)
+        self.expected: list[torch.Tensor] = []
+
+    def checked(self, name: str) -> tuple[Callable[..., None], Row]:
+        """A step, its peak memory, and the error of its last layer's gradients against the first contender's."""
+        run = make_pass(name, self.job, self.model)
+
+        def step(tokens: torch.Tensor = self.tokens) -> None:
+            run(tokens)
+            if self.job.optimizer:
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+
+        loss, last = run(self.tokens), self.model.model.layers[-1].parameters()
+        found = [loss.cpu(), torch.cat([p.grad.flatten()[: 2**20] for p in last if p.grad is not None]).cpu()]
+        self.expected = self.expected or found
+        # Any FP8 moves the gradients of an untrained model far, so their limit only catches unrelated ones.
+        errors = [checked_error(name, *case) for case in zip(found, self.expected, (2e-3, 1.0), strict=True)]
+        self.optimizer.zero_grad()
+        step()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return step, {"peak GiB": round(torch.cuda.max_memory_allocated() / 2**30, 2), "error": round(errors[1], 2)}
 
 
-def _steps(names: Iterable[str], sizes: tuple[tuple[int, ...], ...]) -> tuple[dict[str, Work], dict[str, Row]]:
-    """A step of bf16 and of each named model, and each one's peak memory and the error of its gradients."""
-    torch.compiler.reset()
-    gc.collect()
-    start = torch.cuda.memory_allocated()
-    base, tokens = make_llama(*sizes[0]), torch.randint(VOCABULARY, sizes[1], device="cuda")
-    resident = torch.cuda.memory_allocated() - start
-    steps = {name: make_step(name, base, tokens) for name in ("bf16", *names)}
-    expected, figures = steps["bf16"](), {}
-    for name, step in steps.items():
-        # Any FP8 moves the gradients of this untrained model far, so their limit only catches unrelated ones.
-        limits = (2e-3, *[1.0] * (len(expected) - 1))
-        errors = [checked_error(name, *case) for case in zip(step(), expected, limits, strict=True)]
-        peak = peak_bytes(step) + resident
-        figures[name] = {"peak GiB": round(peak / 2**30, 2), "worst gradient's error": round(max(errors), 3)}
-    return steps, figures
+def _profile(work: Work, seconds: float) -> Row:
+    totals = Counter[str]()
+    for kernel, found in seconds_by_kernel(work).items():
+        totals[next(kind for kind, words in KINDS.items() if any(word in kernel for word in words))] += found  # type: ignore[assignment]
+    ratio = round(seconds / sum(totals.values()), 3)
+    return {"wall / kernels": ratio, **{kind: round(totals[kind] * 1e3, 1) for kind in KINDS}}
 
 
-def _compare(names: Iterable[str]) -> Iterator[Row]:
-    if not _can_run(LARGE):
-        return
-    steps, figures = _steps(names, LARGE)
-    seconds = wall_seconds(steps, seconds=0.4)
+def compare(job: Job, names: Sequence[str]) -> list[Row]:
+    training, steps, figures = _Training(job), {}, {}
+    for name in (BASELINE, *names):
+        try:
+            steps[name], figures[name] = training.checked(name)
+        except torch.OutOfMemoryError:
+            print(f"{name} does not fit in this GPU's memory, so its row is left out.")
+        training.optimizer.zero_grad()
+        torch.cuda.empty_cache()
+
+    def timed(step: Work) -> float:
+        step()  # the allocator settles
+        return average_seconds(step, 3)
+
+    rows, seconds = [], interleaved(steps, timed, rounds=3)
     for name, found in seconds.items():
-        ratios = {f"x {base}": round(seconds[base] / found, 3) for base in seconds if base.startswith("bf16")}
-        yield {"model": name, "ms": round(found * 1e3, 1), **ratios, **figures[name]}
+        speed = {"ms": round(found * 1e3, 1), "tokens/s": round(training.tokens.numel() / found)}
+        speed[f"x {next(iter(seconds))}"] = round(next(iter(seconds.values())) / found, 3)
+        rows.append({"contender": name, **speed, **figures[name], **_profile(steps[name], found)})
+    return rows
 
 
-def llama() -> Iterator[Row]:
-    """Four layers of Llama 3 8B's shape, vocabulary 32000, 4 x 4096 tokens."""
-    return _compare(["bf16, compiled", *PEERS, "gpuopt", "gpuopt, compiled", "gpuopt, no cuBLAS, compiled"])
+def _apart(function: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
+    if not HAS_TRANSFORMERS:
+        return []
+    torch.cuda.empty_cache()
+    settings = (torch._inductor.config.save_config(),)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _configure, settings) as process:
+        try:
+            return process.submit(function, *arguments).result()
+        except torch.OutOfMemoryError:
+            print("A model does not fit in this GPU's memory, so its rows are left out.")
+            return []
 
 
-def llama_fusions() -> Iterator[Row]:
+def _configure(settings: bytes) -> None:
+    torch._inductor.config.load_config(settings)
+
+
+def jobs(chosen: Sequence[str] = tuple(JOBS), contenders: Sequence[str] | None = None) -> Iterator[Row]:
+    """Forward, loss, backward and AdamW. The last columns are the ms of each kind of kernel."""
+    for name in chosen:
+        if HAS_PEFT or not JOBS[name].lora:
+            yield from ({"job": name, **row} for row in _apart(compare, JOBS[name], contenders or CONTENDERS))
+
+
+def llama() -> list[Row]:
+    """Four layers of Llama 3 8B's shape, vocabulary 32000, 4 x 4096 tokens, with no optimizer."""
+    others = ["torchao rowwise, compiled"] * HAS_TORCHAO + ["gpuopt, no cuBLAS, compiled"]
+    return _apart(compare, FOUR_LAYERS, ["bf16", *CONTENDERS, *others])
+
+
+def llama_fusions() -> list[Row]:
     """The same model without torch.compile, one fusion at a time."""
-    return _compare(FUSIONS)
+    return _apart(compare, FOUR_LAYERS, ["bf16", *FUSIONS])
 
 
-def small_llama() -> Iterator[Row]:
-    """Twelve layers of width 768, 16 x 1024 tokens, launched from Python and as one CUDA graph."""
-    if not _can_run(SMALL):
-        return
-    steps, figures = _steps(["bf16, compiled", "gpuopt", "gpuopt, compiled"], SMALL)
+def _graphed() -> list[Row]:
+    training = _Training(SMALL)
+    checked = {name: training.checked(name) for name in ("bf16", BASELINE, *OURS)}
+    steps = {name: step for name, (step, _) in checked.items()}
+    launched = wall_seconds(steps)
     # While it is captured, transformers cannot see that the mask is plainly causal, and would build one.
     with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", lambda **_: None):
-        graphs = {name: captured(step) for name, step in steps.items()}
-    launched, replayed = wall_seconds(steps), wall_seconds(graphs)
-    for name in steps:
-        times = {"ms": round(launched[name] * 1e3, 1), "ms in a graph": round(replayed[name] * 1e3, 1)}
-        yield {"model": name, **times, **figures[name]}
+        replayed = wall_seconds({name: captured(step) for name, step in steps.items()})
+    return [
+        {
+            "contender": name,
+            "ms": round(launched[name] * 1e3, 1),
+            "ms in a graph": round(replayed[name] * 1e3, 1),
+            **row,
+        }
+        for name, (_, row) in checked.items()
+    ]
 
 
-def llama_kernels() -> Iterator[Row]:
-    """Kernel time of the converted four-layer Llama's step, in ms."""
-    if not _can_run(LARGE):
-        return
-    names, turns = ["gpuopt", "gpuopt, compiled"], 5
-    steps, totals = _steps(names, LARGE)[0], Counter[tuple[str, str]]()
-    for name in names:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-            for _ in range(turns):
-                steps[name]()
-            torch.cuda.synchronize()
-        for event in profile.key_averages():
-            kind = next(kind for kind, words in KINDS.items() if any(word in event.key for word in words))
-            totals[name, kind] += event.device_time_total
-    for kind in KINDS:
-        yield {"kernels": kind, **{name: round(totals[name, kind] / turns / 1e3, 1) for name in names}}
+def small_llama() -> list[Row]:
+    """Twelve layers of width 768, 16 x 1024 tokens, launched from Python and as one CUDA graph."""
+    return _apart(_graphed)
+
+
+def _padded(steps: int = 12) -> list[Row]:
+    training, lengths = _Training(JOBS["llama-1b"]), random.Random(0).sample(range(1536, 2048), 6 * steps)
+    step, runs = training.checked("gpuopt")[0], {}
+
+    def run(backend: SDPBackend, lengths: list[int]) -> None:
+        with sdpa_kernel(backend):
+            for length in lengths:
+                step(training.tokens[:, :length].contiguous())
+
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        run(backend, [lengths.pop() for _ in range(2 * steps)])  # compiles the few kernels that other lengths need
+        work = partial(run, backend, [lengths.pop() for _ in range(steps)])
+        runs[backend.name] = work, average_seconds(work, 1), average_seconds(work, 1)
+    rows = []
+    for name, (work, *times) in runs.items():
+        kernels = sum(seconds_by_kernel(work).values())
+        for kind, seconds in zip(("new", "seen before"), times, strict=True):
+            speed = {"ms": round(seconds / steps * 1e3, 1), "wall / kernels": round(seconds / kernels, 3)}
+            rows.append({"attention": name, "lengths": kind, **speed})
+    return rows
+
+
+def lengths() -> list[Row]:
+    """llama-1b, converted and not compiled, with another length from 1536 to 2047 at each step."""
+    return _apart(_padded)

@@ -15,10 +15,11 @@ from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import PACKINGS
-from gpuopt.quant.linear import products
+from gpuopt.quant.linear.passes import compute_product
 from gpuopt.quant.path import choose_path, describe_paths
-from gpuopt.quant.recipe import RECIPES, Recipe
-from gpuopt.runtime.device import HAS_TRITON, describe
+from gpuopt.quant.recipe import PRODUCTS, RECIPES, Recipe
+from gpuopt.runtime.compat import HAS_TRITON, slowdowns
+from gpuopt.runtime.device import describe
 
 Tensor = torch.Tensor
 _LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
@@ -96,9 +97,9 @@ def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Rec
     # The reference is given the device's own seed.
     torch.manual_seed(0)
     seed = draw_seed(device).cpu()
-    y = products.forward(x, weight, bias, recipe, torch.float32, False, False)[0]
-    saved = products.Saved(x, None), products.Saved(weight, None)
-    expected = (y, *products.backward(dy, *saved, recipe, K, (y.dtype,) * 3, seed))
+    operands = zip(PRODUCTS, ((x, weight), (dy, weight.T), (dy.T, x.T)), strict=True)
+    y, dx, dw = (compute_product(name, recipe, *pair, seed) for name, pair in operands)
+    expected = (y + bias, dx, dw, dy.float().sum(0))
     return _verdict(names, found, expected, _train(F.linear, (x, weight, bias), dy, torch.float32), limit)
 
 
@@ -210,6 +211,8 @@ def _introduce(device: torch.device) -> None:
     print(f"Device: {name}")
     if describe(device).has_kernels:
         print("A first run takes a few minutes, to compile the kernels.\n")
+        for slowdown in slowdowns():
+            print(f"Slower than it could be: {slowdown}.\n")
     else:
         print("No kernel runs on this device, so only the PyTorch reference is checked.\n")
 

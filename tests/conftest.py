@@ -18,22 +18,24 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 
+from gpuopt.quant import cast  # noqa: E402
+from gpuopt.quant.linear import passes  # noqa: E402
+from gpuopt.runtime import compat  # noqa: E402
 from gpuopt.runtime import device as devices  # noqa: E402
-from gpuopt.runtime import memory  # noqa: E402
 from tests import interpreter  # noqa: E402
 
-if INTERPRETING and devices.HAS_TRITON:
+if INTERPRETING and compat.HAS_TRITON:
     interpreter.correct_low_precision()
     interpreter.skip_idle_work()
     interpreter.remember_types()
 
 
-def _poisoned(shape, strides, dtype, allocate=memory._empty_strided_cuda):
+def _poisoned(shape, strides, dtype, allocate=compat.empty_on_gpu):
     """This allocator skips the filling that deterministic mode asks of the others."""
     return allocate(shape, strides, dtype).fill_(float("nan") if dtype.is_floating_point else ~0)
 
 
-memory._empty_strided_cuda = _poisoned
+compat.empty_on_gpu = _poisoned
 
 GPU = pytest.mark.gpu
 TIERS = ["reference", "interpreter", pytest.param("gpu", marks=GPU)]
@@ -75,7 +77,7 @@ def _enter(tier, monkeypatch):
     if tier == "reference":
         return torch.device("cpu")
     on_gpu = tier.startswith("gpu")
-    if not on_gpu and not (INTERPRETING and devices.HAS_TRITON):
+    if not on_gpu and not (INTERPRETING and compat.HAS_TRITON):
         pytest.skip("the interpreter needs Triton, and runs where there is no GPU")
     where = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     if tier != "gpu":
@@ -124,9 +126,31 @@ def recipe(request):
 
 
 @pytest.fixture
+def replanned():
+    """For a test that changes how kernels are chosen: no plan comes from another test, or is left for one."""
+
+    def forget():
+        for function in (cast._cast, passes.forward, passes.backward):
+            function.plans.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.fixture
 def launches(monkeypatch):
-    """Every launch that is made."""
+    """Every launch that is made. None is direct."""
     launch = pytest.importorskip("gpuopt.runtime.launch")
-    seen, call = [], launch.Launch.__call__
-    monkeypatch.setattr(launch.Launch, "__call__", lambda self, *tensors: seen.append(self) or call(self, *tensors))
+    seen, run = [], launch.Launch.run
+    monkeypatch.setattr(compat, "direct_stream", lambda gpu: None)
+    monkeypatch.setattr(launch.Launch, "run", lambda self, *tensors: seen.append(self) or run(self, *tensors))
+    return seen
+
+
+@pytest.fixture
+def steps(monkeypatch, replanned):
+    """The casts and the functions that the Linear's passes ask for. On a GPU, only the first of each plan shows."""
+    seen, run = [], passes.run_steps
+    monkeypatch.setattr(passes, "run_steps", lambda device, steps: seen.extend(steps) or run(device, steps))
     return seen

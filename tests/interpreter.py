@@ -103,6 +103,7 @@ def _load_words(addresses, count):
 
 # The outputs of each piece of inline PTX in the library, by the instruction that marks it.
 _PTX = {
+    "mov.b64": lambda value, _: [value],
     "abs.f32": lambda x: [np.abs(x)],
     "min.s32": lambda a, b, c: [np.minimum(np.minimum(a, b), c)],
     "max.NaN.xorsign.abs.bf16x2": lambda a, b: [np.maximum(a & 0x7FFF, b & 0x7FFF) | ((a ^ b) & 0x8000)],

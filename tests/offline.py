@@ -1,12 +1,14 @@
 """Compile, with no GPU, every kernel that the library picks for one architecture, and print what came out as JSON.
 
-Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. Add `sample` to compile each kernel
-only once for each pair of dtypes of its first two tensors, and `gluon` to leave out all but Gluon's.
+Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. Add `sample` to compile each kernel only
+once for each `kind_of` launch, and `fragile` to leave out all but those that a new Triton release tends to spoil.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from unittest import mock
 
@@ -15,12 +17,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import gpuopt
+from gpuopt.nn.fusion import fuse
 from gpuopt.ops.matmul import config, launcher, multiply
 from gpuopt.quant.bitnet.function import bit_linear, round_tokens
 from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.runtime import device, launch
+
+BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.sync")
 
 
 class OfflineDriver:
@@ -37,6 +42,22 @@ class OfflineDriver:
         return 0
 
 
+def spilled_bytes(kernel):
+    """Of each thread's registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def barriers_in_loops(ptx):
+    """The most between a label and a branch back to it."""
+    labels = {match[1]: match.end() for match in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
+    loops = [ptx[labels[match[1]] : match.start()] for match in re.finditer(r"\bbra(?:\.uni)?\s+(\$\w+);", ptx)]
+    return max([len(BARRIER.findall(loop)) for loop in loops], default=0)
+
+
 def summary(kernel):
     constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
@@ -45,7 +66,13 @@ def summary(kernel):
         "name": kernel.name,
         "tile": (constants.get("TILE_M"), constants.get("TILE_N"), constants.get("TILE_K")),
         "held": constants.get("TILE"),
-        "format": constants["A"].format.name if "A" in constants else None,
+        "step": getattr(constants.get("STEP"), "__name__", None),
+        "format": constants["OPERANDS"].a.format.name if constants.get("OPERANDS") else None,
+        "jobs": [job.kind for job in constants.get("JOBS", ())],
+        "packing": getattr(constants.get("PACKING"), "name", None),
+        "spilled": spilled_bytes(kernel),
+        "barriers": len(BARRIER.findall(ptx)),
+        "barriers_in_loop": barriers_in_loops(ptx),
         "tf32": constants.get("TF32"),
         "tma": "cp.async.bulk.tensor" in ptx,
         "shared": kernel.metadata.shared,
@@ -58,16 +85,29 @@ def summary(kernel):
     }
 
 
+def kind_of(launch, arguments):
+    """The kernel, the dtypes of its first two tensors, and what it is told to be."""
+    tensors, constants = [getattr(argument, "base", argument) for argument in arguments[:2]], launch.constants
+    jobs = frozenset((job.kind, job.tile.registers) for job in constants.get("JOBS", ()))
+    parts = getattr(constants.get("STEP"), "__name__", None), constants.get("PACKING"), constants.get("SHARED") is None
+    return launch.kernel.fn, jobs, *parts, *(getattr(tensor, "dtype", None) for tensor in tensors)
+
+
+def is_fragile(launch):
+    """Gluon's names move. The others keep their values in registers only while Triton lays them out as it has."""
+    is_blocks = any(job.kind == "blocks" for job in launch.constants.get("JOBS", ()))
+    return launch.kernel.is_gluon() or is_blocks or launch.kernel.__name__ == "frozen_matmul_kernel"
+
+
 def compile_instead_of_launching(capability, options=()):
-    """Make meta tensors stand for that card. Returns the dict that collects the compiled kernels."""
+    """Make meta tensors stand for that GPU. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
     device._known[torch.device("meta")] = device.describe_gpu(capability, sms=132)
     compiled, sampled = {}, set()
 
     def compile_only(self, arguments):
-        tensors = [argument.base if hasattr(argument, "block_shape") else argument for argument in arguments[:2]]
-        kind = (self.kernel.fn, *(getattr(tensor, "dtype", None) for tensor in tensors))
-        if ("sample" in options and kind in sampled) or ("gluon" in options and not self.kernel.is_gluon()):
+        kind = kind_of(self, arguments)
+        if ("sample" in options and kind in sampled) or ("fragile" in options and not is_fragile(self)):
             return
         sampled.add(kind)
         kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
@@ -115,7 +155,7 @@ def attend(tokens, width, dtype=torch.bfloat16):
 
 
 def attentions(compiled):
-    """Each row of each table that the card can be given."""
+    """Each row of each table that the GPU can be given."""
     for width in (64, 128, 256):
         attend(4096, width)
         attend(4096, width, torch.float32)
@@ -135,6 +175,9 @@ def fused_nodes():
         norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
         y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.bfloat16, norm=norm, recipe=recipe)(leaf(8192, 4096))
         y.backward(torch.empty_like(y))
+    layers = [gpuopt.MXLinear(1024, width, True, "meta", torch.bfloat16) for width in (1024, 256, 256)]
+    ys = fuse(leaf(16384, 1024), None, layers)[1]  # three products in a launch, and a split tail
+    torch.autograd.backward(ys, [torch.empty_like(y) for y in ys])
 
 
 def bit_linears():
@@ -151,6 +194,7 @@ def frozen_linears():
         ("mxfp8", 1, 4096, torch.bfloat16),
         ("nvfp4", 1, 28672, torch.bfloat16),
         ("mxfp4", 100, 8192, torch.bfloat16),
+        ("ternary", 1, 28672, torch.bfloat16),
         ("ternary", 16, 14336, torch.float16),
         ("quip-3", 1, 4096, torch.bfloat16),
     ):
@@ -161,7 +205,7 @@ def frozen_linears():
 
 
 def tiled_matmuls(capability):
-    """Each config that the card can be given, with an epilogue and a split tail."""
+    """Each config that the GPU can be given, with an epilogue and a split tail."""
     gpu = device.describe(torch.device("meta"))
     for configs, dtype in (
         (config.SIXTEEN_BIT, torch.bfloat16),
@@ -206,6 +250,7 @@ def main(capability, options):
         train(recipe, 8192, 4096, 2048, bias=True)
     train("mxfp8-folded", 64, 128, 96, bias=True)
     train("mxfp8-folded", 1024, 2048, 1536)
+    gpuopt.mx_linear(leaf(1024, 4096).detach(), leaf(2047, 4096).detach(), recipe="mxfp8-folded")  # too odd for TMA
     if capability == 90:
         train(gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8")), 8192, 4096, 2048, torch.float32)
         train("mxfp8-exact", 8192, 4096, 2048, torch.float32)

@@ -4,10 +4,9 @@ import runpy
 import sys
 
 import pytest
-import torch
 
 from gpuopt.check import GPU_SIZES
-from gpuopt.quant.linear import products
+from gpuopt.quant.linear import passes
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime.device import Device
 
@@ -26,15 +25,15 @@ def test_passes_and_names_each_recipes_path(device, monkeypatch, capsys):
 
 
 def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
-    def spoiled(device, a, b, shape, dtype, *bias, matmul=products.matmul):
-        if a.encoding.format.name == "nvfp4":
-            raise RuntimeError("no such instruction")
-        out = matmul(device, a, b, shape, dtype, *bias)
-        if a.encoding.format.block == 128 and dtype.itemsize == 2:  # the reference's results are float32
-            out[-1] *= 1.03
-        return out
+    def spoiled(device, products, matmul=passes.matmul):
+        for product in products:
+            if product.a.encoding.format.name == "nvfp4":
+                raise RuntimeError("no such instruction")
+            matmul(device, [product])
+            if product.a.encoding.format.block == 128 and product.out.itemsize == 2:  # the reference's are float32
+                product.out[-1] *= 1.03
 
-    monkeypatch.setattr(products, "matmul", spoiled)
+    monkeypatch.setattr(passes, "matmul", spoiled)
     code, output = command(monkeypatch, capsys, "check", "--device", "cpu")
     assert code == 1 and "3 of 37 checks FAILED" in output
     assert "RuntimeError: no such instruction" in output and "Y has a relative error of 0.03" in output
@@ -51,6 +50,7 @@ def test_bad_arguments(monkeypatch, capsys, arguments):
 @pytest.mark.parametrize("sms", [114, 132])
 @pytest.mark.parametrize("folded", [False, True])
 def test_its_sizes_reach_hoppers_own_kernels(sms, folded):
-    choose = pytest.importorskip("gpuopt.quant.matmul.launcher").choose_matmul
-    (M, K, N), card = GPU_SIZES, Device(90, sms, gluon=True)
-    assert all(choose(card, *sizes, torch.bfloat16, folded).gluon for sizes in ((M, N, K), (N, K, M)))
+    launcher, (M, K, N) = pytest.importorskip("gpuopt.quant.matmul.launcher"), GPU_SIZES
+    configs = launcher.FOLDED if folded else launcher.BLOCK_FP8
+    for sizes in ((1, M, N, K), (1, N, K, M)):
+        assert launcher.choose_matmul(Device(90, sms, gluon=True), [sizes], configs, True, True)[0].gluon

@@ -1,5 +1,6 @@
-"""Seeing what a call dispatches, and what it saves for backward."""
+"""Seeing what a call dispatches and launches, and what it saves for backward."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,3 +30,19 @@ def saved_by(call):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         call()
     return saved
+
+
+def jobs_of(launches, kernel="cast_kernel"):
+    """The kinds of job in each launch of the cast or of the scan. A + marks one with a prologue."""
+    return [
+        [job.kind + "+" * (job.prologue is not None) for job in launch.constants["JOBS"]]
+        for launch in launches
+        if launch.kernel.__name__ == kernel
+    ]
+
+
+def names_of(launches):
+    return [launch.kernel.__name__.removesuffix("_kernel") for launch in launches]
+
+
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")

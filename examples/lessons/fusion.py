@@ -20,7 +20,7 @@ from lessons.timing import timed
 USED_IN = {
     "gpuopt/ops/activation/kernels.py": "a bias, an activation and a gate in one pass",
     "gpuopt/ops/softmax/kernels.py": "holds a row in registers from its maximum to its division",
-    "gpuopt/quant/fused/kernels.py": "a norm or an activation inside the cast to MXFP8",
+    "gpuopt/quant/cast/prologues.py": "a norm or an activation inside the cast to MXFP8",
 }
 SHAPE = 16384, 4096
 BLOCK = 1024

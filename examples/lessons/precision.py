@@ -13,7 +13,7 @@ from lessons.results import Card, Comparison, Row
 from lessons.timing import timed
 
 USED_IN = {
-    "gpuopt/quant/linear/products.py": "a Linear's three products take 8- or 4-bit operands",
+    "gpuopt/quant/linear/passes.py": "a Linear's three products take 8- or 4-bit operands",
     "gpuopt/quant/matmul/hopper.py": "multiplies in FP8, and moves the partial sums to float32 as it goes",
 }
 M, N, K = 8192, 4096, 4096

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from gpuopt.models.hf import ACTIVATIONS, declared_heads, has_foreign_forward, is_adapter, is_conv1d, transformers_name
@@ -20,6 +19,7 @@ from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.linear import Quantized
 from gpuopt.ops.activation.function import APPROXIMATIONS
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
+from gpuopt.runtime.compat import FakeTensor
 
 Linears = dict[Any, list[str]]
 REPLACED = "its forward has been replaced"

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from gpuopt.runtime.compat import is_wrapper_subclass
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 def keep_values(undo: contextlib.ExitStack, tensor: torch.Tensor) -> None:
     """The copy is on the host. A version counter would miss writes through `.data`, and could undo none."""
-    if tensor.layout == torch.strided and not tensor.is_meta and not is_traceable_wrapper_subclass(tensor):
+    if tensor.layout == torch.strided and not tensor.is_meta and not is_wrapper_subclass(tensor):
         undo.callback(_write_back, tensor, tensor.data, tensor.data.to("cpu", copy=True))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from gpuopt.runtime import compat
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
@@ -21,6 +23,7 @@ class Report:
         fused: What each swapped norm or activation, and each fused module, now runs.
         unfused: The reason for each RMSNorm that was not swapped, and each known module that cannot fuse at present.
         too_small: The converted layers that are too narrow to run faster than in bfloat16 at any token count.
+        slowdowns: What the installed releases of PyTorch and Triton cost in speed on a GPU, if anything.
     """
 
     converted: dict[str, str]
@@ -31,9 +34,12 @@ class Report:
     fused: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, str] = field(default_factory=dict)
     too_small: tuple[str, ...] = ()
+    slowdowns: tuple[str, ...] = field(default_factory=compat.slowdowns)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"fused": {}, "unfused": {}} | state)  # an earlier release's pickle lacks them
+        vars(self).update(
+            {"fused": {}, "unfused": {}, "slowdowns": ()} | state
+        )  # an earlier release's pickle lacks them
 
     def __repr__(self) -> str:
         share = self.converted_parameters / max(self.total_parameters, 1)
@@ -43,7 +49,7 @@ class Report:
         lines += summarize(self.fused, "fused, ") + summarize(self.unfused, "not fused, ")
         lines += summarize(dict.fromkeys(self.too_small, "too small to gain speed"))
         lines.append(f"  output head: {', '.join(map(shown, self.heads)) or 'none found'}")
-        return "\n".join(lines)
+        return "\n".join(lines + [f"  slower than it could be: {slowdown}" for slowdown in self.slowdowns])
 
 
 def count_parameters(module: nn.Module) -> int:

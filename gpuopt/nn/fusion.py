@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as modules
 
 from gpuopt.nn.linear import MXLinear, Quantized
 from gpuopt.nn.norm import FusableNorm, RMSNorm
-from gpuopt.quant.fused.function import try_fused
+from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.checks import is_local_float
+from gpuopt.runtime.compat import has_hooks
 from gpuopt.runtime.library import is_in_backward
 
 
@@ -31,21 +31,6 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in module.__dict__ and not is_bound(module.__dict__["forward"], type(module).forward, module)
 
 
-def _is_observed(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or modules._global_forward_pre_hooks
-        or modules._global_forward_hooks
-        or modules._global_backward_pre_hooks
-        or modules._global_backward_hooks
-        or module._compiled_call_impl is not None
-        or has_own_forward(module)
-    )
-
-
 _observed_last: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -54,9 +39,10 @@ def is_unobserved(module: nn.Module) -> bool:
 
     A checkpoint's repeat must save what its forward did. So during backward, a hook that has gone since still counts.
     """
+    observed = has_hooks(module) or has_own_forward(module)
     if torch.compiler.is_compiling():
-        return not _is_observed(module)
-    if _is_observed(module):
+        return not observed
+    if observed:
         _observed_last.add(module)
         return False
     if module in _observed_last:
@@ -84,12 +70,12 @@ def fuse(
     Without an activation each layer reads the normalized x and gives an output. With one, the layers are an MLP: gate,
     any up, and down. Returns x and the outputs; or the layers' input and None, if the caller must call them itself.
     """
-    members = [layer._member() for layer in layers if is_fusable(layer, Quantized)]
-    whole = len(members) == len(layers)
+    projections = [layer._projection() for layer in layers if is_fusable(layer, Quantized)]
+    whole = len(projections) == len(layers)
     if norm is not None:
         options = norm._fused_form(x) if whole and is_local_float(x) and is_fusable(norm, FusableNorm) else None
-        outputs = None if options is None else try_fused(x, members, activation, options)
+        outputs = None if options is None else try_fused(x, projections, activation, options)
         if outputs is not None:
             return x, outputs
         x = norm(x)
-    return x, try_fused(x, members, activation) if whole else None
+    return x, try_fused(x, projections, activation) if whole else None

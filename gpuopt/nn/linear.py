@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuopt.quant.fused.function import Member, try_fused
-from gpuopt.quant.fused.passes import quantize_weight
 from gpuopt.quant.linear.function import checked_linear
+from gpuopt.quant.linear.node import Projection, quantize_weight
 from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
 from gpuopt.runtime.checks import is_local_float
@@ -22,7 +21,7 @@ def _fingerprint(weight: torch.Tensor) -> tuple[int, int]:
 class _Copies:
     """A weight's quantized copies."""
 
-    def __init__(self, parts: tuple[torch.Tensor, ...], weight: torch.Tensor) -> None:
+    def __init__(self, parts: dict[str, torch.Tensor], weight: torch.Tensor) -> None:
         self.parts, self.weight, self.fingerprint = parts, weight, _fingerprint(weight)
         self.diagonal = weight.detach().diagonal().clone()  # shows most of the changes that the fingerprint misses
 
@@ -56,17 +55,13 @@ class Quantized(nn.Module):
         return self.weight
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
-        if self._copies is not None:
-            outputs = try_fused(x, [self._member()])
-            if outputs is not None:
-                return outputs[0]
-        return checked_linear(x, self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module)
+        return checked_linear(x, self._projection())
 
-    def _member(self) -> Member:
+    def _projection(self) -> Projection:
         if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):
             self._drop_copies()
-        reused = self._copies.parts if self._copies is not None and self._copies.weight is self.weight else ()
-        return Member(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, reused)
+        copies = self._copies.parts if self._copies is not None and self._copies.weight is self.weight else None
+        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, copies)
 
     def _can_keep_copies(self) -> bool:
         weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype, rms_norm
-from gpuopt.quant.fused.plan import Norm
+from gpuopt.quant.cast.request import Norm
 
 
 class FusableNorm(nn.Module):

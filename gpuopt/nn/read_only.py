@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gpuopt.runtime.compat import tree_leaves, tree_map_only, without_subclass_functions
 
 Tensor = torch.Tensor
 REFUSAL = (
@@ -33,7 +34,7 @@ class ReadOnly(Tensor):
                 raise RuntimeError(REFUSAL)
         if name in ("tolist", "numpy", "__array__", "__reduce_ex__", "__deepcopy__", "__repr__"):
             return func(args[0]._compute(), *args[1:], **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **kwargs)
 
     @classmethod

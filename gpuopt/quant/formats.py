@@ -27,6 +27,8 @@ class Scale:
     name: str
     dtype: torch.dtype
     roundings: tuple[str, ...]  # the first is the default
+    block: int
+    elements: tuple[Element, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,18 @@ class Format:
     scale: Scale
     block: int
     lines: int = 1
+
+    def __post_init__(self) -> None:
+        """The kernels' tiles and steps are built around each scale's own block."""
+        scale = self.scale
+        if self.block != scale.block or self.lines not in (1, scale.block) or self.element not in scale.elements:
+            elements = " or ".join(element.name for element in scale.elements)
+            raise ValueError(
+                f"{self.name} must have {elements} elements in blocks of 1x{scale.block} or {scale.block}x{scale.block}"
+                f", to take {scale.name} scales; got {self.element.name} in {self.lines}x{self.block}"
+            )
+        if self.is_mxfp8 and self.lines > 1:
+            raise ValueError(f"{self.name} must have blocks of one line, as MXFP8 does; got {self.lines}x{self.block}")
 
     @property
     def is_fp4(self) -> bool:
@@ -56,9 +70,9 @@ E4M3 = Element("e4m3", torch.float8_e4m3fn, mantissa_bits=3, min_exponent=-6, ma
 E5M2 = Element("e5m2", torch.float8_e5m2, mantissa_bits=2, min_exponent=-14, max_exponent=15, max_value=57344.0)
 E2M1 = Element("e2m1", torch.uint8, mantissa_bits=1, min_exponent=0, max_exponent=2, max_value=6.0, per_byte=2)
 
-MX = Scale("e8m0", torch.float8_e8m0fnu, ("up", "floor"))
-NV = Scale("e4m3", torch.float8_e4m3fn, ("nearest",))
-FLOAT = Scale("float32", torch.float32, ("up", "none"))
+MX = Scale("e8m0", torch.float8_e8m0fnu, ("up", "floor"), 32, (E4M3, E5M2, E2M1))
+NV = Scale("e4m3", torch.float8_e4m3fn, ("nearest",), 16, (E2M1,))
+FLOAT = Scale("float32", torch.float32, ("up", "none"), 128, (E4M3,))
 
 FORMATS = {
     format.name: format

@@ -1,6 +1,6 @@
 """A quantized copy of a matrix, as casts write it and matmuls read it."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,12 +64,32 @@ class Operand(NamedTuple):
     encoding: Encoding
 
 
-Copies = tuple[Operand | None, Operand | None, torch.Tensor | None]  # rows, columns, column sums
+class Product(NamedTuple):
+    """out = a b^T + bias. `out` is contiguous, in any shape that fits."""
+
+    a: Operand
+    b: Operand
+    out: torch.Tensor
+    bias: torch.Tensor | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N, and K as it is stored."""
+        return self.a.data.shape[0], self.b.data.shape[0], self.a.data.shape[1]
 
 
-def parts_of(copies: Iterable[Operand | None]) -> list[torch.Tensor | None]:
-    """The codes and the scales of each copy in turn."""
-    return [part for copy in copies for part in ((None, None) if copy is None else copy[:2])]
+def name_copy(name: str, copy: Operand | None) -> dict[str, torch.Tensor]:
+    """The copy's codes as `name`, and any scales as `name.scale`."""
+    parts = () if copy is None else ((name, copy.data), (f"{name}.scale", copy.scale))
+    return {key: part for key, part in parts if part is not None}
+
+
+def find_copy(tensors: dict[str, torch.Tensor], name: str, encoding: Encoding | None) -> Operand | None:
+    """The copy that `name_copy` has put among these tensors, if any. A hook may have changed its strides."""
+    if name not in tensors or encoding is None:
+        return None
+    scale = tensors.get(f"{name}.scale")
+    return Operand(tensors[name].contiguous(), None if scale is None else scale.contiguous(), encoding)
 
 
 def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
@@ -90,8 +110,8 @@ def tensor_scale(scale: torch.Tensor) -> torch.Tensor:
 
 
 def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
-    """Room for a copy of matrix x."""
-    height, width = x.shape
+    """Room for a copy of x, as a matrix."""
+    height, width = math.prod(x.shape[:-1]), x.shape[-1]
     lines, length = (width, height) if columns else (height, width)
     stored = encoding.line_bytes(length)
     shape = (stored, lines) if columns and not encoding.for_matmul else (lines, stored)

@@ -11,6 +11,7 @@ from gpuopt.quant.cast import cast, draw_seed, reference, rules
 from gpuopt.quant.formats import FORMATS, get_format
 from gpuopt.quant.operand import Encoding, Operand, allocate, scale_grid, tensor_scale
 from gpuopt.runtime.checks import check_choice, check_dequantized_dtype, check_flag, check_float_tensor
+from gpuopt.runtime.compat import are_transforms_active
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager
 from gpuopt.runtime.memory import as_matrix
@@ -124,7 +125,7 @@ def _quantize_matrix(
     x: torch.Tensor, format: str, scale_rounding: str | None, stochastic: bool, rows: bool, columns: bool
 ) -> list[torch.Tensor]:
     # A transform's tensors look plain, but have no memory for a kernel to read.
-    direct = is_plain_eager(x) and not torch._C._are_functorch_transforms_active()
+    direct = is_plain_eager(x) and not are_transforms_active()
     rounding, seed = scale_rounding or FORMATS[format].scale.roundings[0], draw_seed(x.device) if stochastic else None
     return (_run if direct else quantize_op)(x.detach(), format, rounding, rows, columns, seed)
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 
 from gpuopt.runtime.checks import check_dtype
+from gpuopt.runtime.compat import has_kernel_for
 
 Third = TypeVar("Third", torch.Tensor, torch.Tensor | None)
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
@@ -14,7 +15,7 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     """The dtype of matmuls on x's device, or None if autocast is off there."""
     if x.is_meta:
         return None
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
@@ -33,7 +34,7 @@ def in_one_dtype(
 
 def autocast_devices(op: str) -> tuple[str, ...]:
     """The device types on which autocast has a rule for an aten op. They differ between PyTorch releases."""
-    return tuple(kind for kind, key in _KEYS.items() if torch._C._dispatch_has_kernel_for_dispatch_key(op, key))
+    return tuple(kind for kind, key in _KEYS.items() if has_kernel_for(op, key))
 
 
 def is_autocast(x: torch.Tensor, devices: tuple[str, ...]) -> bool:

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.compat import bare_apply
+from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 
 Outputs = Sequence[Any]
 Function = Callable[..., Outputs]
@@ -23,7 +24,7 @@ def placeholders(like: torch.Tensor, tensors: Outputs) -> list[torch.Tensor]:
     return [like.new_empty(0, dtype=torch.uint8) if tensor is None else tensor for tensor in tensors]
 
 
-def _register(name: str, version: int, run: Function, allocate: Function) -> tuple[torch._ops.OpOverload, int]:
+def _register(name: str, version: int, run: Function, allocate: Function) -> tuple[Any, int]:
     """The op, and how many tensors it takes."""
     signature = inspect.signature(run).replace(return_annotation=list[torch.Tensor])
 
@@ -35,7 +36,7 @@ def _register(name: str, version: int, run: Function, allocate: Function) -> tup
         return call
 
     op = define_op(name, version, with_placeholders(run), with_placeholders(allocate))
-    return op, sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
+    return op, sum("Tensor" in str(parameter.annotation) for parameter in signature.parameters.values())
 
 
 def define_backward(name: str, version: int, run: Function, allocate: Function) -> Function:

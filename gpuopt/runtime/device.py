@@ -1,14 +1,13 @@
 """What a device can do."""
 
-import importlib.util
+import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-# Gluon is experimental, so its kernels are used only on the Triton releases they are tested with.
-_GLUON_RELEASES = ((3, 6), (3, 9))
+from gpuopt.runtime.compat import HAS_TRITON, is_known_triton
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +37,8 @@ class Device:
         return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) * 1024
 
 
-def triton_release() -> tuple[int, int]:
-    """The major and minor version of Triton, which must be installed."""
-    import triton
-
-    major, minor = triton.__version__.split(".")[:2]
-    return int(major), int(minor)
-
-
 def describe_gpu(capability: int, sms: int) -> Device:
-    gluon = capability == 90 and _GLUON_RELEASES[0] <= triton_release() <= _GLUON_RELEASES[1]
-    return Device(capability, sms, gluon)
+    return Device(capability, sms, gluon=capability == 90 and is_known_triton())
 
 
 def _inspect(device: torch.device) -> Device:
@@ -67,3 +57,10 @@ def describe(device: torch.device) -> Device:
     if found is None:
         found = _known[device] = _inspect(device)
     return found
+
+
+def backend_of(package: str) -> Callable[[Device], Any]:
+    """Gives a device the package's `launcher` or its `reference`, which have the same functions."""
+    reference = importlib.import_module(f"{package}.reference")
+    launcher = importlib.import_module(f"{package}.launcher") if HAS_TRITON else None
+    return lambda device: launcher if device.has_kernels else reference

@@ -1,14 +1,18 @@
 """Launching a kernel, with everything that a shape decides worked out once."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import torch
-from triton import cdiv
 
-from gpuopt.runtime import direct
-from gpuopt.runtime.tma import require_context
+from gpuopt.runtime import compat
+from gpuopt.runtime.memory import ALIGNMENT, cdiv
+from gpuopt.runtime.recording import leaves, map_leaves, recording
+from gpuopt.runtime.tma import Describer
 
 # Launchers keep this many shapes each. A shape that has dropped out is planned again, not compiled again.
 PLANS_KEPT = 4096
@@ -38,32 +42,67 @@ class Tile:
         return dict(others, HEIGHT=self.height, WIDTH=self.width, num_warps=self.warps, maxnreg=self.registers)
 
 
+def _specialization(scalar: Any) -> Any:
+    """All that Triton compiles into a kernel of a scalar's value."""
+    if isinstance(scalar, tuple):
+        return tuple(map(_specialization, scalar))
+    return (scalar == 1, scalar % 16 == 0, abs(scalar) < 2**31) if type(scalar) is int else type(scalar)
+
+
+_binders: dict[Hashable, Any] = {}  # for each kernel that has been compiled, so that a new shape need not ask Triton
+
+
 @dataclass(eq=False)
 class Launch:
     """A kernel bound to its grid, scalars and compile-time constants. Call it with the tensors.
 
     A kernel's parameters are its tensors, then its scalars, then its constants. Every call must pass the same
-    dtypes, shapes and device, and None in the same places.
+    dtypes, shapes and device, and None in the same places. In a plan, tensors may be nested in tuples.
     """
 
     kernel: Any
     programs: int
     scalars: Sequence[Any]
     constants: dict[str, Any]
-    # Turns each of the leading tensors into the TMA descriptor that the kernel takes in its place.
-    descriptors: Sequence[Callable[..., Any]] = ()
-    _direct: direct.Launcher | None = field(default=None, init=False, repr=False)
+    descriptors: Sequence[Describer | None] = ()  # of the leading tensors, which the kernel takes as TMA descriptors
+    direct: compat.DirectLaunch | None = field(default=None, init=False, repr=False)
+    _gpu: int = field(default=0, init=False, repr=False)
 
-    def __call__(self, *tensors: torch.Tensor | None) -> None:
-        if self.descriptors:
-            require_context()
-        if (self._direct is not None and self._direct(tensors)) or self.programs == 0:
+    def __call__(self, *tensors: Any) -> None:
+        if self.programs == 0:
             return
-        descriptors = [describe(tensor) for describe, tensor in zip(self.descriptors, tensors, strict=False)]
-        with torch.cuda.device_of(next(tensor for tensor in tensors if tensor is not None)):
-            compiled = self._through_triton([*descriptors, *tensors[len(descriptors) :]])
-            if self._direct is None and compiled is not None:  # the interpreter compiles nothing
-                self._direct = direct.bind(compiled, self.programs, tensors, descriptors, self.scalars)
+        if recording.steps is not None:
+            recording.steps.append((self, tensors))
+            return
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if math.gcd(ALIGNMENT, *addresses) == ALIGNMENT:
+            if self.direct is None and (gpu := compat.direct_gpu(next(leaves(tensors)).device)) is not None:
+                self.bind(tensors, gpu)
+            if self.direct is not None and (stream := compat.direct_stream(self._gpu)) is not None:
+                self.direct(stream, addresses)
+                return
+        self.run(*tensors)
+
+    def run(self, *tensors: Any) -> None:
+        """Launch through Triton, which compiles the kernel if need be."""
+        first, described = next(leaves(tensors)), zip_longest(tensors, self.descriptors)
+        arguments = [tensor if describer is None else describer.describe(tensor) for tensor, describer in described]
+        with torch.cuda.device_of(first):
+            if self.descriptors and first.is_cuda:
+                torch.cuda.set_device(first.device)  # encoding needs a context, which a new thread lacks
+            compiled, gpu = self._through_triton(arguments), compat.direct_gpu(first.device)
+        if self.direct is None and gpu is not None and not any(x.data_ptr() % ALIGNMENT for x in leaves(tensors)):
+            _binders[self._key(tensors, gpu)] = compat.direct_launcher(compiled)
+            self.bind(tensors, gpu)
+
+    def bind(self, tensors: tuple[Any, ...], gpu: int) -> None:
+        """Set `direct`, for aligned tensors or buffers like these, if the kernel has been compiled for them."""
+        if self.direct is None and (binder := _binders.get(self._key(tensors, gpu))) is not None:
+            self._gpu, self.direct = gpu, binder(self.programs, self.descriptors, self.scalars)
+
+    def _key(self, tensors: tuple[Any, ...], gpu: int) -> Hashable:
+        dtypes, tiles = map_leaves(attrgetter("dtype"), tensors), [d and (d.dtype, d.tile) for d in self.descriptors]
+        return self.kernel.fn, gpu, dtypes, *tiles, _specialization(tuple(self.scalars)), *self.constants.items()
 
     def _through_triton(self, arguments: Sequence[Any]) -> Any:
         return self.kernel[(self.programs,)](*arguments, *self.scalars, enable_fp_fusion=True, **self.constants)

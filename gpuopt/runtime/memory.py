@@ -7,29 +7,32 @@ from typing import Any
 
 import torch
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from gpuopt.runtime import compat
 
-# What torch.compile's own code allocates with. It skips the dispatcher, and so most of the host time of `new_empty`.
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_current_device = getattr(torch._C, "_cuda_getDevice", int)  # a build without CUDA lacks it, and never calls it
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+ALIGNMENT = 16  # bytes. TMA needs it, and Triton specializes a kernel on whether each address has it
 
 
 @functools.lru_cache(4096)
-def _contiguous(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     sizes = [max(size, 1) for size in shape]
-    return tuple(shape), tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(shape)))
 
 
 def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor."""
-    if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == _current_device():
-        sizes, strides = _contiguous(shape)
-        return _empty_strided_cuda(sizes, strides, dtype)
+    """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor, or a plan's buffer."""
+    if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == compat.current_gpu():
+        return compat.empty_on_gpu(tuple(shape), contiguous_strides(shape), dtype)
     return like.new_empty(shape, dtype=dtype)
 
 
+def cdiv(size: int, part: int) -> int:
+    """Triton's own takes microseconds."""
+    return (size + part - 1) // part
+
+
 def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
+    return cdiv(size, multiple) * multiple
 
 
 def as_matrix(x: torch.Tensor) -> torch.Tensor:

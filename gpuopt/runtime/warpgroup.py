@@ -2,7 +2,7 @@
 
 import triton
 
-from gpuopt.runtime.gluon import gl, jit
+from gpuopt.runtime.gluon import Descriptor, Shared, fence_async_shared, gl, jit, tma_store, tma_store_wait
 
 
 @triton.constexpr_function
@@ -20,3 +20,23 @@ def split_columns(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     else:
         pieces = (gl.convert_layout(values, mma_layout(WIDTH), assert_trivial=True),)
     return pieces
+
+
+@jit
+def send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared, SLOT: gl.constexpr) -> None:
+    """Store by TMA. The slots of `staging` must take turns."""
+    tma_store_wait(staging.shape[0] - 1)
+    staging.index(SLOT).reshape(values.shape).store(values)
+    fence_async_shared()
+    tma_store(target, where, staging.index(SLOT))
+
+
+@jit
+def store_part(
+    values: gl.tensor, parts: gl.tensor, part: gl.tensor, row: gl.tensor, column: gl.tensor, TILE_N: gl.constexpr
+) -> None:
+    """Store float32 values at a row and column of one of the `parts`, which are contiguous tiles of 128 rows."""
+    rows = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))
+    columns = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
+    first = parts + gl.multiple_of((part.to(gl.int64) * 128 + row) * TILE_N + column, 16)
+    gl.store(first + rows[:, None] * TILE_N + columns[None, :], values)

@@ -83,4 +83,4 @@ def fused_nodes(loss):
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return sum("MXFused" in node.name() for node in seen)
+    return sum(node.spec.projections > 1 or node.spec.norm is not None for node in seen if hasattr(node, "spec"))

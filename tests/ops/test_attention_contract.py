@@ -30,7 +30,7 @@ from tests.ops.test_contract import (  # noqa: F401
     test_zeros_stay_zeros,
 )
 from tests.oracle import assert_same
-from tests.watch import Recorder
+from tests.watch import Recorder, needs_trace
 
 sdpa = F.scaled_dot_product_attention
 
@@ -93,6 +93,7 @@ def test_it_can_take_the_place_of_pytorchs_and_passes_on_what_only_that_takes(mo
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@needs_trace
 def test_a_traced_scale():
     def attend(x):
         return gpuopt.attention(x, x, x, scale=x.shape[-1] ** -1.0)

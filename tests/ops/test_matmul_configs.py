@@ -19,9 +19,9 @@ CONFIGS = config.SIXTEEN_BIT + config.TF32 + config.FLOAT32
 
 @pytest.fixture(params=CONFIGS, ids=lambda tile: f"{tile.tile_m}x{tile.tile_n}x{tile.tile_k}-{tile.gluon}-{tile.tma}")
 def forced(request, device, monkeypatch):
-    """Makes a product with one config, on a card of five processors, with or without a split tail."""
-    tile, card = request.param, describe(device)
-    if not card.has_kernels or (tile.gluon and not card.gluon) or (tile.tma and card.capability < 90):
+    """Makes a product with one config, on a GPU of five SMs, with or without a split tail."""
+    tile, gpu = request.param, describe(device)
+    if not gpu.has_kernels or (tile.gluon and not gpu.gluon) or (tile.tma and gpu.capability < 90):
         pytest.skip("this tier does not run that kernel")
     if tile in config.TF32:
         if device.type != "cuda":
@@ -30,12 +30,9 @@ def forced(request, device, monkeypatch):
         torch.set_float32_matmul_precision("high")
 
     def run(shape, transposed=(False, False), split=False, activation=None, out_dtype=None, batch=(), dtype=None):
-        def choose(card, sizes, *_):
-            tiles, steps = (
-                sizes[0] * cdiv(sizes[1], tile.tile_m) * cdiv(sizes[2], tile.tile_n),
-                cdiv(sizes[3], tile.tile_k),
-            )
-            tail, share = ((tiles - 1) % card.sms + 1) * split, cdiv(steps, 5)
+        def choose(gpu, sizes, *_):
+            tiles, steps = tile.tiles(*sizes[0][:3]), cdiv(sizes[0][3], tile.tile_k)
+            tail, share = ((tiles - 1) % gpu.sms + 1) * split, cdiv(steps, 5)
             return tile, config.Schedule(tiles - tail, tail, cdiv(steps, share), share * tile.tile_k)
 
         monkeypatch.setattr(launcher, "choose_matmul", choose)
@@ -44,7 +41,7 @@ def forced(request, device, monkeypatch):
         if tile not in config.SIXTEEN_BIT:
             a, b = a.float(), b.float()  # 16-bit values, which TF32 holds exactly
         a, b = (x.mT.contiguous().mT if flag else x for x, flag in zip((a, b), transposed, strict=True))
-        small, results = Device(card.capability, 5, card.gluon), []
+        small, results = Device(gpu.capability, 5, gpu.gluon), []
         for _ in range(2 if device.type == "cuda" else 1):  # on a GPU, the second call takes the direct launcher
             out, linear = (a.new_empty(*batch, *shape[::2], dtype=out_dtype) for _ in range(2))
             multiply(small, a, b, out, bias, activation, linear if activation else None)
@@ -79,10 +76,10 @@ def test_ragged_edges_of_a_single_tile_with_a_long_sum(forced):
 
 
 def choice(M, N, K, device=H100, loads_fit=True, stores_fit=True):
-    return config.choose_matmul(device, (1, M, N, K), config.SIXTEEN_BIT, loads_fit, stores_fit)
+    return config.choose_matmul(device, [(1, M, N, K)], config.SIXTEEN_BIT, loads_fit, stores_fit)
 
 
-def test_tma_is_chosen_where_the_card_and_the_alignment_allow():
+def test_tma_is_chosen_where_the_gpu_and_the_alignment_allow():
     def kind(*arguments, **options):
         tile = choice(16384, 4096, 4096, *arguments, **options)[0]
         return "gluon" if tile.gluon else "tma" if tile.tma else "plain"
@@ -91,7 +88,7 @@ def test_tma_is_chosen_where_the_card_and_the_alignment_allow():
     assert (kind(Device(100, 148)), kind(Device(89, 128))) == ("tma", "plain")
 
 
-def test_a_tail_is_split_only_where_it_would_leave_the_card_idle():
+def test_a_tail_is_split_only_where_it_would_leave_the_gpu_idle():
     assert choice(132 * 128, 256, 8192)[1] == config.Schedule(132, 0, 0, 0)
     for sizes in [(133 * 128, 256, 8192), (256, 256, 65536)]:
         schedule = choice(*sizes)[1]

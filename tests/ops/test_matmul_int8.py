@@ -38,4 +38,4 @@ def test_ragged_edges(device, monkeypatch, tile, split):
 @pytest.mark.parametrize("sms", [114, 132])
 def test_the_self_check_reaches_hoppers_own_kernel(sms):
     M, K, N = GPU_SIZES
-    assert config.choose_matmul(Device(90, sms, gluon=True), (1, M, N, K), config.INT8, True, True)[0].gluon
+    assert config.choose_matmul(Device(90, sms, gluon=True), [(1, M, N, K)], config.INT8, True, True)[0].gluon

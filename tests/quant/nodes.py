@@ -6,6 +6,7 @@ from torch import nn
 import gpuopt
 from gpuopt.nn.fusion import fuse
 from tests.oracle import seeded
+from tests.watch import Recorder
 
 
 class Node(nn.Module):
@@ -66,3 +67,12 @@ def assert_same(found, expected, bits=True):
         assert error.norm() <= 2e-3 * true.norm(), (index, error.norm() / true.norm())
         for dim in range(true.dim() if true.dim() > 1 else 0):
             assert (error.norm(dim=dim) <= 0.03 * true.norm(dim=dim)).all(), (index, dim)
+
+
+def assert_opcheck(work):
+    """Of the calls that a forward and its backward make."""
+    with Recorder() as recorder:
+        work()
+    (forward, (tensors, *spec)), (backward, (saved, *options)) = recorder.own_calls
+    torch.library.opcheck(forward, ([t.detach().requires_grad_(t.requires_grad) for t in tensors], *spec))
+    torch.library.opcheck(backward, ([tensor.detach() for tensor in saved], *options))

@@ -12,7 +12,7 @@ from tests.quant.casts import assert_cast, hard_values
 from tests.rounding import rounded
 
 pytest.importorskip("triton")
-from gpuopt.quant.cast import launcher
+from gpuopt.quant.cast import config
 
 MXFP8 = ("mxfp8", "mxfp8-e5m2")
 ENCODINGS = {
@@ -25,16 +25,13 @@ PUBLIC = Encoding(FORMATS["mxfp8"], for_matmul=False)
 
 
 @pytest.fixture(autouse=True, params=["tiles", "strips"])
-def _either_way_to_fold(request, monkeypatch):
+def _either_way_to_fold(request, monkeypatch, replanned):
     """Folded casts go through each of their kernels, whatever the size."""
     arguments = request.node.callspec.params
     encoding = arguments.get("encoding") or ENCODINGS.get(arguments.get("key"))
     if request.param == "strips" and not arguments.get("folded", encoding is None or encoding.folded):
         pytest.skip("only folded casts go by strips")
-    monkeypatch.setattr(launcher, "in_one_launch", lambda *shape: request.param == "strips")
-    launcher._plan_cast.cache_clear()
-    yield
-    launcher._plan_cast.cache_clear()
+    monkeypatch.setattr(config, "in_one_launch", lambda *shape: request.param == "strips")
 
 
 @pytest.mark.parametrize("key", ENCODINGS, ids=str)
@@ -90,3 +87,8 @@ def test_many_tiles_in_each_register_layout(cuda, encoding, dtype):
 def test_column_sums_are_reduced_in_float32(real_device):
     x = (torch.randn(65536, 128, device=real_device) + 1).bfloat16()
     assert_cast(x, ENCODINGS["mxfp8", True, False], None, torch.bfloat16)
+
+
+@pytest.mark.parametrize("shape", [(0, 40), (40, 0)], ids=str)
+def test_lines_of_no_length_get_their_scales(device, shape):
+    assert_cast(torch.zeros(shape, device=device), *[ENCODINGS["mxfp8", True, False]] * 2, torch.float32)

@@ -41,7 +41,7 @@ def test_whole_tiles_need_no_masks(kernel_device, pair, launches):
     x = problem(kernel_device, 128, 256)[0]
     for other, whole in ((x, True), (x[:-1], False), (x[:, :-16], False)):
         assert_cast(other, *PAIRS[pair])
-        assert launches[-1].constants["ROW_SHARE"].whole == whole
+        assert launches[-1].constants["JOBS"][0].row_share.whole == whole
 
 
 @pytest.mark.parametrize("pair", BUSIEST)
@@ -91,7 +91,7 @@ def test_expanding_a_copy_gives_the_formats_values(any_device, format, folded, d
     x[:, 5], x[4100, 6], x[7, 8] = 0, 1e4, float("nan")
     copy = cast(device, x, None, PAIRS[format][1])[1]
     found = expand(device, copy, wanted)
-    assert_same(found[:2], reference.expand(copy, wanted)[:2])
+    assert_same(found[:2], reference.expand(device, copy, wanted)[:2])
 
     values = (found.data if decoded else reference.values_of(found)).double()
     values = values * found.scale if format == "nvfp4" else values

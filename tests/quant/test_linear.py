@@ -10,6 +10,7 @@ import gpuopt
 from gpuopt import Recipe
 from gpuopt.runtime.device import describe
 from tests.oracle import DTYPES, assert_linear, assert_same, layouts, problem, relative_error, run
+from tests.watch import jobs_of, names_of
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -156,10 +157,19 @@ def test_the_float32_matmul_setting_changes_no_bits(real_device, recipe):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_a_small_folded_step_is_six_launches(kernel_device, launches):
+def test_a_small_folded_step_is_five_launches(kernel_device, launches):
     run(*problem(kernel_device, 2048, 32, 16), "mxfp8-folded")
-    names = [launch.kernel.__name__ for launch in launches]
-    assert names.count("fold_strips_kernel") == 3 and (len(names) == 6 or not describe(kernel_device).has_fp8)
+    assert jobs_of(launches) == [["strips", "strips"], ["strips"]]
+    assert (
+        len([name for name in names_of(launches) if name != "finish_tail"]) == 5 or not describe(kernel_device).has_fp8
+    )
     launches.clear()
-    gpuopt.mx_linear(*problem(kernel_device, 2049, 32, 16)[:2], recipe="mxfp8-folded")
-    assert [launch.kernel.__name__ for launch in launches].count("fold_strips_kernel") == 1  # X has become too tall
+    run(*problem(kernel_device, 2049, 32, 16)[:2], None, problem(kernel_device, 2049, 32, 16)[3], "mxfp8-folded")
+    assert jobs_of(launches, "scan_kernel") == [["tiles", "tiles"], ["tiles"]]  # X has become too tall
+
+
+def test_a_row_copy_alone_takes_no_scan(kernel_device, launches):
+    x, weight, _, _ = problem(kernel_device, 2049, 40, 16)
+    y = gpuopt.mx_linear(x, weight, recipe="mxfp8-folded")
+    assert jobs_of(launches) == [["rows", "rows"]] and "scan" not in names_of(launches)
+    assert_same(y, gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(), recipe="mxfp8-folded"))

@@ -8,7 +8,8 @@ from torch.autograd import forward_ad
 
 import gpuopt
 from gpuopt import Recipe
-from gpuopt.quant.linear import products
+from gpuopt.quant.cast.request import Cast
+from gpuopt.quant.linear import passes
 from tests.oracle import assert_same, problem, run, seeded
 from tests.watch import saved_by
 
@@ -31,29 +32,25 @@ def test_a_frozen_weight_is_not_copied_unless_the_recipe_says_so(real_device):
     assert codes.dtype == torch.uint8
 
 
-def test_only_what_a_gradient_needs_is_made(device, recipe, monkeypatch):
+def test_only_what_a_gradient_needs_is_made(device, recipe, monkeypatch, steps, replanned):
     *inputs, dy = problem(device)
     expected = run(*inputs, dy, recipe)[1:]
-    made = {"copies": 0, "products": 0}
+    products = []
 
-    def counting_cast(device, x, rows, columns, *rest, cast=products.cast):
-        made["copies"] += (rows is not None) + (columns is not None)
-        return cast(device, x, rows, columns, *rest)
+    def counting_matmul(device, given, matmul=passes.matmul):
+        products.extend(given := list(given))
+        matmul(device, given)
 
-    def counting_matmul(*args, matmul=products.matmul):
-        made["products"] += 1
-        return matmul(*args)
-
-    monkeypatch.setattr(products, "cast", counting_cast)
-    monkeypatch.setattr(products, "matmul", counting_matmul)
+    monkeypatch.setattr(passes, "matmul", counting_matmul)
     for needs in list(itertools.product([False, True], repeat=3))[1:]:
-        made.update(copies=0, products=0)
+        replanned(), steps.clear(), products.clear()
         leaves = [tensor.detach().requires_grad_(needed) for tensor, needed in zip(inputs, needs, strict=True)]
         with seeded(device):
             gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy)
         wanted = [grad if needed else None for grad, needed in zip(expected, needs, strict=True)]
         assert_same([leaf.grad for leaf in leaves], wanted)
-        assert made == {"copies": 2 * (1 + sum(needs[:2])), "products": 1 + sum(needs[:2])}, needs
+        copies = sum(len(step.encodings) for step in steps if isinstance(step, Cast))
+        assert (copies, len(products)) == (2 * (1 + sum(needs[:2])), 1 + sum(needs[:2])), needs
 
 
 def test_backward_twice_through_a_retained_graph(device, recipe):

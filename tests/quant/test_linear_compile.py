@@ -13,11 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from gpuopt import Recipe
-from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.linear.op import backward_op, forward_op
-from gpuopt.quant.recipe import get_recipe, to_text
+from gpuopt.quant.recipe import get_recipe
 from tests.oracle import assert_same, problem, run, seeded
-from tests.watch import Recorder
+from tests.quant.nodes import assert_opcheck
+from tests.watch import Recorder, needs_trace
 
 
 @pytest.fixture(autouse=True)
@@ -50,16 +50,13 @@ def test_a_subclass_goes_through_the_op(real_device):
     assert_same(y.as_subclass(torch.Tensor), gpuopt.mx_linear(x, weight))
 
 
-@pytest.mark.parametrize(("copy_x", "copy_weight"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize(("trained", "requantize"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize("shape", [(33, 47, 29), (1, 1, 1)], ids=str)
-def test_opcheck(real_device, recipe, shape, copy_x, copy_weight):
+def test_opcheck(real_device, recipe, shape, trained, requantize):
     x, weight, bias, dy = problem(real_device, *shape)
-    x, text = x.T.contiguous().T, to_text(get_recipe(recipe))
-    options = (text, torch.bfloat16, copy_x, copy_weight, draw_seed(real_device))
-    torch.library.opcheck(forward_op, (*(tensor.detach().requires_grad_() for tensor in (x, weight, bias)), *options))
-    _, *copies = forward_op(x, weight, bias, *options)
-    saved = [*(copies[:2] if copy_x else (x, None)), *(copies[2:] if copy_weight else (weight, None))]
-    torch.library.opcheck(backward_op, (dy, *saved, text, shape[1], torch.float32, torch.bfloat16, None, options[-1]))
+    leaves = x.T.contiguous().T.requires_grad_(), weight.requires_grad_(trained), bias.requires_grad_()
+    recipe = Recipe.named(recipe, requantize_weight=requantize)
+    assert_opcheck(lambda: gpuopt.mx_linear(*leaves, recipe=recipe).backward(dy))
 
 
 def test_inductor_gives_the_same_bits_at_any_token_count(real_device, recipe):
@@ -92,6 +89,7 @@ def test_an_export_serves_any_token_count(recipe):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_trace
 def test_a_trace_trains():
     layer, x = gpuopt.MXLinear(40, 72), torch.randn(5, 40)
     assert_same(*(torch.autograd.grad(run(x).sum(), layer.weight) for run in (torch.jit.trace(layer, x), layer)))
@@ -117,8 +115,8 @@ def test_compiled_graphs_hold_only_the_versioned_ops():
         torch.compile(gpuopt.mx_linear, fullgraph=True, backend=aot_autograd(fw_compiler=keep)),
     )
     assert [[op.name() for op in ops] for ops in graphs] == [
-        ["gpuopt::mx_linear.v1"],
-        ["gpuopt::mx_linear_backward.v1"],
+        ["gpuopt::mx_node.v1"],
+        ["gpuopt::mx_node_backward.v1"],
     ]
 
 

@@ -6,6 +6,7 @@ import torch
 import gpuopt
 from gpuopt import Recipe
 from tests.oracle import DTYPES, assert_linear, assert_results, assert_same, problem, run, seeded
+from tests.watch import names_of
 
 NVFP4, BLOCKS, E5M2 = ("nvfp4", "nvfp4"), ("fp8-1x128", "fp8-1x128"), ("mxfp8-e5m2", "mxfp8")
 VARIANTS = {
@@ -54,8 +55,8 @@ def native(request, blackwell):
 @pytest.mark.parametrize(("shape", "dtype"), list(zip([(131, 290, 264), (1, 17, 3), (33, 64, 1)], DTYPES, strict=True)))
 def test_blackwell_multiplies_odd_shapes_as_they_are_stored(blackwell, native, shape, dtype, launches):
     assert_linear(*problem(blackwell, *shape, dtype), native)
-    names = [launch.kernel.__name__ for launch in launches]
-    assert names.count("block_scaled_kernel") == 3 and "expand_kernel" not in names
+    steps = [launch.constants["STEP"].__name__ for launch in launches if "STEP" in launch.constants]
+    assert steps == ["block_scaled_step"] * 3 and "expand" not in names_of(launches)
 
 
 def test_blackwell_on_many_tiles(blackwell, native):

@@ -11,6 +11,7 @@ from tests.oracle import DTYPES, assert_same, layouts, problem, relative_error
 from tests.quant.public import every_way, raw
 from tests.rounding import FORMATS as BLOCKS
 from tests.rounding import rounded
+from tests.watch import needs_trace
 
 FORMATS = {"mxfp8": ml_dtypes.float8_e4m3fn, "mxfp8-e5m2": ml_dtypes.float8_e5m2}
 
@@ -144,6 +145,7 @@ def test_a_copy_and_its_parts_can_be_saved(format):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_trace
 def test_a_trace_serves_another_width_or_is_refused():
     x = torch.randn(9, 33)
     traced = torch.jit.trace(lambda x: gpuopt.quantize(x, "fp8-1x128").dequantize(), torch.randn(9, 70))

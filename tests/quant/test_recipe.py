@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from gpuopt import Recipe
+from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import RECIPES, from_text, to_text
 from gpuopt.runtime.device import Device
@@ -79,3 +80,19 @@ def test_frozen_and_keyword_only():
 def test_bad_fields(options, error, message):
     with pytest.raises(error, match=message):
         Recipe(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("fp8-1x128", dict(block=64), "blocks of 1x128 or 128x128, to take float32 scales; got e4m3 in 1x64"),
+        ("fp8-128x128", dict(lines=64), "got e4m3 in 64x128"),
+        ("mxfp8", dict(block=16), "blocks of 1x32 or 32x32"),
+        ("mxfp8", dict(lines=32), "blocks of one line"),
+        ("nvfp4", dict(element=FORMATS["mxfp8"].element), "must have e2m1 elements"),
+        ("fp8-1x128", dict(element=FORMATS["mxfp8-e5m2"].element), "must have e4m3 elements"),
+    ],
+)
+def test_a_format_that_the_kernels_cannot_run_is_refused(name, changes, message):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(FORMATS[name], **changes)

@@ -6,21 +6,22 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt.runtime.device import triton_release
+from gpuopt.runtime import compat
 from tests.ops.cases import CASES
-from tests.oracle import assert_same, problem, run
+from tests.oracle import assert_linear, assert_same, problem, run
 
 pytest.importorskip("triton")
-from gpuopt.runtime import direct
+from gpuopt.runtime import launch as launching
 from gpuopt.runtime.launch import Launch
 
 LARGE = (2048, 2304, 2560)  # enough tiles for the kernels that take TMA descriptors
 
 
 @pytest.fixture
-def through_triton(monkeypatch):
+def through_triton(monkeypatch, replanned):
     """The kernels that go through Triton's own launcher."""
     seen = []
+    monkeypatch.setattr(launching, "_binders", {})
 
     def record(self, arguments, launch=Launch._through_triton):
         seen.append(launch(self, arguments))
@@ -31,7 +32,7 @@ def through_triton(monkeypatch):
 
 
 def test_a_repeated_shape_is_launched_directly_on_the_current_stream(cuda, recipe, through_triton):
-    if triton_release() != direct._RELEASE:
+    if not compat.is_known_triton():
         pytest.skip("no direct launcher for this Triton")
     tensors = problem(cuda, *LARGE)
     expected = run(*tensors, recipe)
@@ -40,6 +41,15 @@ def test_a_repeated_shape_is_launched_directly_on_the_current_stream(cuda, recip
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**7)  # a kernel on another stream would overtake these clones
         assert_same(run(*(tensor.clone() for tensor in tensors), recipe), expected)
+    assert not through_triton
+
+
+def test_a_new_length_is_launched_directly_too(cuda, recipe, through_triton):
+    if not compat.is_known_triton():
+        pytest.skip("no direct launcher for this Triton")
+    run(*problem(cuda, 4001, *LARGE[1:]), recipe)
+    through_triton.clear()
+    assert_linear(*problem(cuda, 4003, *LARGE[1:]), recipe)
     assert not through_triton
 
 
@@ -93,7 +103,7 @@ def test_launches_go_to_the_tensors_device(cuda, recipe):
         assert_same([result.to(cuda) for result in found], list(run(*tensors, recipe)))
 
 
-def test_a_failing_kernel_raises(kernel_device, monkeypatch):
+def test_a_failing_kernel_raises(kernel_device, monkeypatch, through_triton):
     def fail(self, arguments):
         raise RuntimeError("launch failed")
 

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 
 from gpuopt.quant.cast import cast, expand, reference, rules
 from gpuopt.quant.formats import FORMATS, MX
-from gpuopt.quant.linear import products
 from gpuopt.quant.linear.encodings import Stages, choose_encodings
-from gpuopt.quant.linear.products import Saved
+from gpuopt.quant.linear.passes import compute_product
 from gpuopt.quant.operand import tensor_scale
 from gpuopt.quant.path import choose_path
 from gpuopt.quant.recipe import Recipe
@@ -101,9 +100,9 @@ class Tally:
     def _compare(self, a: Tensor, b: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
         """Add up a tile's errors. For MX, return folded minus exact, and exact."""
         true = a.float() @ b.float().T
-        exact = folded = _multiply(self.product, a, b, replace(self.recipe, folded=False), seed)
+        exact = folded = compute_product(self.product, replace(self.recipe, folded=False), a, b, seed)
         if self.is_mx:
-            folded = _multiply(self.product, a, b, replace(self.recipe, folded=True), seed)
+            folded = compute_product(self.product, replace(self.recipe, folded=True), a, b, seed)
         folds = choose_path(describe(a.device), self.recipe, self.formats).arithmetic == "folded"
         self.squares["true"] += _squares(true).item()
         self.squares["error"] += _squares((folded if folds else exact) - true).item()
@@ -134,19 +133,6 @@ class Tally:
 def _squares(values: Tensor, dim: int | None = None) -> Tensor:
     """In float64, since the squares of small gradients underflow in float32."""
     return torch.linalg.vector_norm(values, dim=dim, dtype=torch.float64).square()
-
-
-def _multiply(product: str, a: Tensor, b: Tensor, recipe: Recipe, seed: Tensor) -> Tensor:
-    """a b^T in float32, by the code that computes this product in training."""
-    if product == "forward":
-        return products.forward(a, b, None, recipe, torch.float32, False, False)[0]
-    other, unused = Saved(b.T, None), Saved(None, None)
-    if product == "input_grad":
-        result = products.backward(a, unused, other, recipe, len(b), (torch.float32, None, None), seed)[0]
-    else:
-        result = products.backward(a.T, other, unused, recipe, len(b), (None, torch.float32, None), seed)[1]
-    assert result is not None
-    return result
 
 
 def _count_losses(lines: Tensor, stages: Stages, columns: bool, seed: Tensor) -> list[int]:

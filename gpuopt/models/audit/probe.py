@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuopt.models.audit.measure import ProductAudit, Tally
 from gpuopt.models.discover import matrix_of
 from gpuopt.quant.recipe import PRODUCTS, Recipe
+from gpuopt.runtime.compat import without_modes
 from gpuopt.runtime.library import is_in_backward
 from gpuopt.runtime.memory import as_matrix
 
@@ -46,7 +46,7 @@ class Probe:
     def measure(self, product: str, a: Tensor, b: Tensor) -> None:
         if getattr(self.recipe, product) is not None:
             # Out of reach of autocast, and of dispatch modes: a selective checkpoint's would replay these products.
-            with torch.no_grad(), torch.autocast(a.device.type, enabled=False), _disable_current_modes():
+            with torch.no_grad(), torch.autocast(a.device.type, enabled=False), without_modes():
                 self._tallies.setdefault(product, Tally(product, self.recipe)).add(a, b.to(a.device))
 
     def results(self) -> tuple[dict[str, ProductAudit], str | None]:

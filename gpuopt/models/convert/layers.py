@@ -15,7 +15,7 @@ from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.ops.activation.function import gelu
 from gpuopt.ops.norm.function import result_dtype, rms_norm
-from gpuopt.quant.fused.plan import Norm
+from gpuopt.quant.cast.request import Norm
 from gpuopt.runtime.checks import FLOAT_DTYPES
 
 Tensor = torch.Tensor

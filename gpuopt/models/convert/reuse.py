@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpuopt.models.discover import check_model
 from gpuopt.nn.linear import Quantized
+from gpuopt.runtime.compat import disable_dynamo
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
         finish()
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _have_changed(layers: list[Quantized]) -> bool:
     """Comparing values waits for the device, which a CUDA graph's capture forbids."""
     kept = [(layer._copies, layer.weight) for layer in layers if layer._copies is not None]

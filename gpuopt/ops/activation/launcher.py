@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 
 import torch
-from triton import cdiv
 
 from gpuopt.ops.activation import kernels
 from gpuopt.ops.rows import whole_rows
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
-from gpuopt.runtime.memory import all_strided, empty
+from gpuopt.runtime.memory import all_strided, cdiv, empty
 
 Tensor = torch.Tensor
 _TURNS = 16

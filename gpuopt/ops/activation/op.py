@@ -5,15 +5,12 @@ from typing import Any
 
 import torch
 
-from gpuopt.ops.activation import reference
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
-from gpuopt.runtime.device import HAS_TRITON, Device, describe
+from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.memory import empty
 
-if HAS_TRITON:
-    from gpuopt.ops.activation import launcher
-
 Tensor = torch.Tensor
+backend = backend_of(__package__)
 
 
 def _like(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -25,22 +22,15 @@ def _allocate(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> O
     return (_like(x, bias),)
 
 
-def run(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> Outputs:
+def _run(x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str) -> Outputs:
     outputs, device = _allocate(x, up, bias, kind), describe(x.device)
-    (launcher.forward if device.has_kernels else reference.forward)(device, kind, x, up, bias, *outputs)
+    backend(device).forward(device, kind, x, up, bias, *outputs)
     return outputs
-
-
-def backward_into(device: Device, *arguments: Any) -> None:
-    """The backward pass, into tensors that the caller has allocated."""
-    (launcher.backward if device.has_kernels else reference.backward)(device, *arguments)
 
 
 def sum_columns(device: Device, dy: Tensor, dbias: Tensor) -> None:
     """Write the gradient of a bias that no activation follows."""
-    (launcher.backward if device.has_kernels else reference.backward)(
-        device, kind=None, dy=dy, x=None, up=None, bias=None, dx=None, dup=None, dbias=dbias
-    )
+    backend(device).backward(device, kind=None, dy=dy, x=None, up=None, bias=None, dx=None, dup=None, dbias=dbias)
 
 
 def _allocate_backward(
@@ -50,9 +40,9 @@ def _allocate_backward(
     return _like(x, bias), None if up is None else _like(x, bias), dbias
 
 
-def run_backward(dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool) -> Outputs:
+def _run_backward(dy: Tensor, x: Tensor, up: Tensor | None, bias: Tensor | None, kind: str, bias_grad: bool) -> Outputs:
     grads, device = _allocate_backward(dy, x, up, bias, kind, bias_grad), describe(x.device)
-    backward_into(device, kind, dy, x, up, bias, *grads)
+    backend(device).backward(device, kind, dy, x, up, bias, *grads)
     return grads
 
 
@@ -65,5 +55,5 @@ def _gradients(ctx: Any, dy: Tensor) -> Outputs:
     return _backward(dy, *ctx.saved_tensors, ctx.kind, ctx.needs_input_grad[2])
 
 
-_backward = define_backward("activation", 1, run_backward, _allocate_backward)
-activate = define_forward("activation", 1, run, _allocate, _save, _gradients)
+_backward = define_backward("activation", 1, _run_backward, _allocate_backward)
+activate = define_forward("activation", 1, _run, _allocate, _save, _gradients)

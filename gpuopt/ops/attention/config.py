@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triton import cdiv
-
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.memory import round_up
+from gpuopt.runtime.memory import cdiv, round_up
 from gpuopt.runtime.tma import LARGEST_SIZE
 
 

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv
 
 from gpuopt.ops.attention import kernels
 from gpuopt.ops.attention.access import padded
 from gpuopt.ops.attention.config import Sizes, Tiling, choose_parts, choose_tilings
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Launch
-from gpuopt.runtime.memory import empty, round_up
-from gpuopt.runtime.tma import describer
+from gpuopt.runtime.memory import cdiv, empty, round_up
+from gpuopt.runtime.tma import Describer
 
 Tensor = torch.Tensor
 
@@ -67,7 +66,7 @@ def _launch(
 ) -> Launch:
     """`reads` has each operand, and how many of its tokens are loaded at once. `more` scalars follow the scale."""
     descriptors = [
-        describer(problem.dtype, *layout, (1, 1, rows, padded(layout.shape[3])), tiling.gluon)
+        Describer(problem.dtype, *layout, (1, 1, rows, padded(layout.shape[3])), tiling.gluon)
         for layout, rows in reads
         if tiling.tma
     ]
@@ -103,7 +102,7 @@ def _plan_backward(device: Device, problem: _Problem) -> tuple[Launch, Launch, i
     tiles, more = sizes.batches * dk.shape[1] * cdiv(sizes.keys, second.tile), (rounded, dk.shape[1] // k.shape[1])
     key_grads = _launch(device, problem, _kernels(second.gluon)[2], second, tiles, reads, [dk, dv], more)
     if second.gluon:
-        stats = describer(torch.float32, (2 * rows,), (1,), (second.step,), True)
+        stats = Describer(torch.float32, (2 * rows,), (1,), (second.step,), True)
         key_grads.descriptors = [*key_grads.descriptors, stats]
     return query_grad, key_grads, 2 * rows
 

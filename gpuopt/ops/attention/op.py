@@ -10,15 +10,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.ops.attention import reference
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
-from gpuopt.runtime.device import HAS_TRITON, describe
+from gpuopt.runtime.device import backend_of, describe
 from gpuopt.runtime.memory import empty
 
-if HAS_TRITON:
-    from gpuopt.ops.attention import launcher
-
 Tensor = torch.Tensor
+backend = backend_of(__package__)
 
 
 def _like(x: Tensor, width: int) -> Tensor:
@@ -43,7 +40,7 @@ def _fill(outputs: Outputs, name: str, inputs: Sequence[Tensor], causal: bool, s
     if q.numel() == 0 or k.numel() == 0:
         return tuple(output.zero_() for output in outputs)
     device = describe(q.device)
-    run = getattr(launcher if device.has_kernels else reference, name)
+    run = getattr(backend(device), name)
     run(device, causal, q.shape[3] ** -0.5 if scale is None else scale, inputs, outputs)
     return outputs
 

@@ -1,21 +1,17 @@
 """One pass over the tokens. Each chunk's logits are made, turned into their gradient in place, and multiplied back."""
 
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
-from gpuopt.ops.cross_entropy import reference
 from gpuopt.ops.cross_entropy.config import choose_sweep
 from gpuopt.ops.cross_entropy.reference import Loss
 from gpuopt.ops.matmul import multiply
-from gpuopt.runtime.device import HAS_TRITON, Device, describe
+from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.memory import empty, round_up
 
-if HAS_TRITON:
-    from gpuopt.ops.cross_entropy import launcher
-
 Tensor = torch.Tensor
+backend = backend_of(__package__)
 _SLAB = 2**25  # elements of a product that wait at once to be added
 
 
@@ -30,10 +26,6 @@ class Gradients(NamedTuple):
 def padded(classes: int) -> int:
     """The width of the logits. Wide accesses, and every fast matmul, need aligned rows."""
     return round_up(classes, 16)
-
-
-def backend(device: Device) -> ModuleType:
-    return launcher if device.has_kernels else reference
 
 
 def _with_rows(tensor: Tensor, rows: int) -> Tensor:

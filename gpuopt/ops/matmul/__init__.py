@@ -2,11 +2,9 @@
 
 import torch
 
-from gpuopt.ops.matmul import reference
-from gpuopt.runtime.device import HAS_TRITON, Device
+from gpuopt.runtime.device import Device, backend_of
 
-if HAS_TRITON:
-    from gpuopt.ops.matmul import launcher
+backend = backend_of(__package__)
 
 
 def multiply(
@@ -26,5 +24,4 @@ def multiply(
     a b is multiplied by the `factors`, float32 numbers in memory for b alone or for a and b. If a is a matrix, its own
     may be a column, [M, 1]. int8 operands must be contiguous along K, and have factors.
     """
-    run = launcher.multiply if device.has_kernels else reference.multiply
-    run(device, a, b, out, bias, activation, linear, factors)
+    backend(device).multiply(device, a, b, out, bias, activation, linear, factors)

@@ -1,12 +1,11 @@
 """Choosing a matmul kernel, its tile and its schedule, from a model of how long each would take."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from triton import cdiv
-
 from gpuopt.runtime.device import Device
+from gpuopt.runtime.memory import cdiv
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,11 @@ class MatmulConfig:
     warps: int
     rate: float  # of a full wave of these tiles on an H100, against the best kernel for 16-bit or for FP8 operands
     tma: bool = False  # of the plain kernel; the Gluon ones always use it
+    least_steps: int = 0  # that a tile takes, however short K is
+    least_gain: float = 0.0  # the share of the time that splitting a tail must save
+
+    def tiles(self, batch: int, M: int, N: int) -> int:
+        return batch * cdiv(M, self.tile_m) * cdiv(N, self.tile_n)
 
     def constants(self) -> dict[str, int]:
         """What the kernel is launched with."""
@@ -43,8 +47,8 @@ class Schedule(NamedTuple):
 
 
 SIXTEEN_BIT = (
-    MatmulConfig(True, 128, 256, 64, stages=4, warps=4, rate=1.0),
-    MatmulConfig(True, 128, 128, 64, stages=6, warps=4, rate=0.85),
+    MatmulConfig(True, 128, 256, 64, stages=4, warps=4, rate=1.0, least_steps=4),
+    MatmulConfig(True, 128, 128, 64, stages=6, warps=4, rate=0.85, least_steps=2),
     MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.78, tma=True),
     MatmulConfig(False, 128, 128, 64, stages=3, warps=8, rate=0.68),
     MatmulConfig(False, 64, 128, 64, stages=4, warps=4, rate=0.6, tma=True),
@@ -81,28 +85,33 @@ def _schedules(config: MatmulConfig, tiles: int, K: int, sms: int) -> Iterator[S
 
 def _time(config: MatmulConfig, schedule: Schedule, K: int, sms: int) -> float:
     def waves(units: int, length: int) -> float:
-        steps = max(cdiv(length, config.tile_k), config.tile_n // 64 if config.gluon else 0)  # one to store each piece
+        steps = max(cdiv(length, config.tile_k), config.least_steps)
         return cdiv(units, sms) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
 
     area, parts = config.tile_m * config.tile_n, schedule.tail * schedule.splits
     finish = _FINISH + parts * area * _PARTIAL_SUM if parts else 0.0
-    return waves(schedule.whole, K) + waves(parts, schedule.share) + finish
+    total = waves(schedule.whole, K) + waves(parts, schedule.share) + finish
+    return total / (1 - config.least_gain) if parts else total
 
 
 def choose_matmul(
     device: Device,
-    sizes: tuple[int, int, int, int],
+    sizes: Sequence[tuple[int, int, int, int]],
     configs: tuple[MatmulConfig, ...],
     loads_fit: bool,
     stores_fit: bool,
 ) -> tuple[MatmulConfig, Schedule]:
-    """What finishes first, for `sizes` of batch, M, N and K. The flags say which tensors TMA can address."""
-    batch, M, N, K = sizes
+    """What finishes first, for products of these `sizes` of batch, M, N and K in one launch.
+
+    The flags say which tensors TMA can address. A tail is split only if the products have one K.
+    """
+    K = max(size[3] for size in sizes)
     choices = [
         (config, schedule)
         for config in configs
         if (device.gluon and loads_fit and stores_fit) or not config.gluon
         if (device.capability >= 90 and loads_fit) or not config.tma
-        for schedule in _schedules(config, batch * cdiv(M, config.tile_m) * cdiv(N, config.tile_n), K, device.sms)
+        for schedule in _schedules(config, sum(config.tiles(*size[:3]) for size in sizes), K, device.sms)
+        if not schedule.tail or all(size[3] == K for size in sizes)
     ]
     return min(choices, key=lambda choice: _time(choice[0], choice[1], K, device.sms))

@@ -8,22 +8,21 @@ cores start on the next tile.
 from typing import TypeAlias
 
 from gpuopt.ops.activation.formulas import activate
+from gpuopt.ops.matmul.epilogue import apply_factors, load_term
 from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.gluon import (
     Descriptor,
     Shared,
-    fence_async_shared,
     gl,
     jit,
     tma_load,
-    tma_store,
     tma_store_wait,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring, release, slot
-from gpuopt.runtime.warpgroup import mma_layout, split_columns
+from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # M, N, K, then the schedule's whole, tail, share and units
 Outputs: TypeAlias = gl.tuple  # out, linear, bias, partial_sums, a_factor, b_factor
@@ -79,15 +78,7 @@ def _step(
 
 
 @jit
-def _send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared) -> None:
-    tma_store_wait(1)  # the two staging buffers take turns
-    staging.reshape(values.shape).store(values)
-    fence_async_shared()
-    tma_store(target, where, staging)
-
-
-@jit
-def _emit(
+def _store(
     pieces: gl.tuple, INDEX: gl.constexpr, where: gl.tuple, staging: Shared, outputs: Outputs, PLAN: gl.constexpr
 ) -> None:
     ACTIVATION: gl.constexpr = PLAN.activation
@@ -95,15 +86,10 @@ def _emit(
     values = pieces[INDEX]
     place = (where[0], where[1], where[2] + INDEX * values.shape[1])
     if linear is not None:
-        _send(values, linear, place, staging.index(0))
+        send(values, linear, place, staging, 0)
     if ACTIVATION is not None:
         values = activate(values.to(gl.float32), ACTIVATION, False).to(staging.dtype)
-    _send(values, out, place, staging.index(INDEX % 2 if linear is None else 1))
-
-
-@jit
-def _row_factors(a_factor: gl.tensor, rows: gl.tensor, M: gl.tensor) -> gl.tensor:
-    return gl.load(a_factor + rows, rows < M)[:, None]
+    send(values, out, place, staging, INDEX % 2 if linear is None else 1)
 
 
 @jit
@@ -123,8 +109,8 @@ def _multiply(
     zero = gl.zeros((HALF_M, TILE_N), gl.int32 if INTEGER else gl.float32, LAYOUT)
     rows, columns = gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE_N, gl.SliceLayout(0, LAYOUT))
     pieces, where, count = split_columns(zero.to(staging.dtype), staging.shape[3]), (0, 0, 0), 0
-    if b_factor is not None:
-        factor = gl.load(b_factor) if a_factor is None or PLAN.by_row else gl.load(a_factor) * gl.load(b_factor)
+    A_AXIS: gl.constexpr = 0 if PLAN.by_row else None
+    factor = load_term(b_factor, columns, N, None)
 
     for tile in range(gl.program_id(0), whole, gl.num_programs(0)):
         product = zero
@@ -132,36 +118,33 @@ def _multiply(
             product = _step(buffers, ring, count, product, index == 0, PLAN)
             count += 1
             if PLAN.deferred and tile != gl.program_id(0):
-                _emit(pieces, index, where, staging, outputs, PLAN)
+                _store(pieces, index, where, staging, outputs, PLAN)
         batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
         where = (batch, i * TILE_M + FIRST_ROW, j * TILE_N)
-        if PLAN.by_row:  # loaded while the steps run
-            row_factors = _row_factors(a_factor, where[1] + rows, M)
+        row_factors = load_term(a_factor, where[1] + rows, M, A_AXIS)  # while the steps run
         for _ in range(FIRST_STEPS * TILE_K, K, TILE_K):
             product = _step(buffers, ring, count, product, False, PLAN)
             count += 1
         if bias is not None:  # loaded while the last step runs
-            shift = gl.load(bias + where[2] + columns, where[2] + columns < N)
+            shift = load_term(bias, where[2] + columns, N, 1)
         total = warpgroup_mma_wait(0, deps=(product,))
         release(ring, count - 1)
-        if b_factor is not None:
-            total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
+        total = apply_factors(total, row_factors, factor)
         if bias is not None:
-            total += shift.to(gl.float32)[None, :]
+            total += shift.to(gl.float32)
         pieces = split_columns(total.to(staging.dtype), staging.shape[3])
         if not PLAN.deferred:
             for index in gl.static_range(PIECES):
-                _emit(pieces, index, where, staging, outputs, PLAN)
+                _store(pieces, index, where, staging, outputs, PLAN)
     if PLAN.deferred and gl.program_id(0) < whole:
         for index in gl.static_range(PIECES):
-            _emit(pieces, index, where, staging, outputs, PLAN)
+            _store(pieces, index, where, staging, outputs, PLAN)
 
     if partial_sums is not None:
         for unit in range(whole + gl.program_id(0), units, gl.num_programs(0)):
             cut, start, end = extent(unit, whole, tail, share, K)
-            if PLAN.by_row:
-                cut_rows = corner(cut, M, N, TILE_M, TILE_N)[1] * TILE_M + FIRST_ROW + rows
-                row_factors = _row_factors(a_factor, cut_rows, M)
+            cut_rows = corner(cut, M, N, TILE_M, TILE_N)[1] * TILE_M + FIRST_ROW + rows
+            row_factors = load_term(a_factor, cut_rows, M, A_AXIS)
             product = _step(buffers, ring, count, zero, True, PLAN)
             count += 1
             for _ in range(start + TILE_K, end, TILE_K):
@@ -169,10 +152,7 @@ def _multiply(
                 count += 1
             total = warpgroup_mma_wait(0, deps=(product,))
             release(ring, count - 1)
-            if b_factor is not None:
-                total = total.to(gl.float32) * (row_factors * factor if PLAN.by_row else factor)
-            first = partial_sums + ((unit - whole).to(gl.int64) * TILE_M + FIRST_ROW) * TILE_N
-            gl.store(first + rows[:, None] * TILE_N + columns[None, :], total)
+            store_part(apply_factors(total, row_factors, factor), partial_sums, unit - whole, FIRST_ROW, 0, TILE_N)
     tma_store_wait(0)
 
 

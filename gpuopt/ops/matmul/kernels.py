@@ -6,32 +6,9 @@ Strides are row, column, batch.
 import triton
 import triton.language as tl
 
-from gpuopt.ops.activation.formulas import activate
+from gpuopt.ops.matmul.epilogue import apply_factors, load_term, store_result
 from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.tiles import inside, offsets, span
-
-
-@triton.jit
-def _emit(
-    total: tl.tensor,
-    out: tl.tensor,
-    linear: tl.tensor,
-    bias: tl.tensor,
-    where: tl.tuple,
-    M: tl.tensor,
-    N: tl.tensor,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    batch, rows, columns = where
-    places, present = offsets(batch.to(tl.int64) * M + rows, columns, N, 1), inside(rows, columns, M, N)
-    if bias is not None:
-        total += tl.load(bias + columns, columns < N).to(tl.float32)[None, :]
-    result = total.to(out.dtype.element_ty)
-    if linear is not None:
-        tl.store(linear + places, result, present)
-    if ACTIVATION is not None:
-        result = activate(result.to(tl.float32), ACTIVATION, result.dtype == tl.float32)
-    tl.store(out + places, result, present)
 
 
 @triton.jit
@@ -59,6 +36,8 @@ def tiled_matmul_kernel(
     partial_sums: tl.tensor,
     a_factor: tl.tensor,
     b_factor: tl.tensor,
+    a_blocks: tl.tensor,
+    b_blocks: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.int64,
@@ -67,17 +46,21 @@ def tiled_matmul_kernel(
     share: tl.int64,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
-    TRANSPOSED: tl.constexpr,
-    TF32: tl.constexpr,
-    BY_ROW: tl.constexpr,
-    ACTIVATION: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    A_AXIS: tl.constexpr,
+    B_AXIS: tl.constexpr = None,
+    TRANSPOSED: tl.constexpr = None,
+    TF32: tl.constexpr = False,
+    ACTIVATION: tl.constexpr = None,
+    STEP: tl.constexpr = None,
+    OPERANDS: tl.constexpr = None,
 ) -> None:
     """Read a tile's rows of a and columns of b; write the tile, or its partial sums if the unit is a part of one.
 
     If TRANSPOSED is given, a and b are TMA descriptors, and it says for each whether its columns are contiguous.
+    Quantized OPERANDS bring a STEP in place of the dot, which reads any scales of their blocks.
     """
     unit = tl.program_id(0)
     tile, start, end = extent(unit, whole, tail, share, K) if partial_sums is not None else (unit, K * 0, K)
@@ -100,18 +83,16 @@ def tiled_matmul_kernel(
         else:
             x = _fetch(a, batch % a.shape[0], i * TILE_M, k.to(tl.int32), TRANSPOSED[0])
             y = _fetch(b, batch % b.shape[0], k.to(tl.int32), j * TILE_N, TRANSPOSED[1])
-        if TF32:
+        if STEP is not None:
+            total = STEP(x, y, total, (a_blocks, b_blocks), (rows, columns, k // TILE_K), (M, N, K), OPERANDS)
+        elif TF32:
             total = tl.dot(_to_tf32(x), _to_tf32(y), total, input_precision="tf32")
         else:
             total = tl.dot(x, y, total, input_precision="ieee", out_dtype=total.dtype)
 
-    total = total.to(tl.float32)
-    if BY_ROW:
-        total *= tl.load(a_factor + rows, rows < M)[:, None] * tl.load(b_factor)
-    elif b_factor is not None:
-        total *= tl.load(b_factor) if a_factor is None else tl.load(a_factor) * tl.load(b_factor)
+    total = apply_factors(total, load_term(a_factor, rows, M, A_AXIS), load_term(b_factor, columns, N, B_AXIS))
     if partial_sums is None or unit < whole:
-        _emit(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
+        store_result(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:
         tl.store(partial_sums + offsets(span(unit - whole, TILE_M), tl.arange(0, TILE_N), TILE_N, 1), total)
 
@@ -145,4 +126,4 @@ def finish_tail_kernel(
             total += tl.load(partial_sums + part * tail.to(tl.int64) * (TILE_M * TILE_N), part < splits, 0.0)
     batch, i, j = corner(whole + which, M, N, TILE_M, TILE_N)
     rows = i.to(tl.int64) * TILE_M + span(strip, ROWS)
-    _emit(total, out, linear, bias, (batch, rows, span(j, TILE_N)), M, N, ACTIVATION)
+    store_result(total, out, linear, bias, (batch, rows, span(j, TILE_N)), M, N, ACTIVATION)

@@ -12,7 +12,7 @@ from gpuopt.ops.matmul.config import FLOAT32, INT8, SIXTEEN_BIT, TF32, MatmulCon
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, dtypes_of
 from gpuopt.runtime.memory import as_matrix, empty, round_up
-from gpuopt.runtime.tma import LARGEST_SIZE, Describer, describer
+from gpuopt.runtime.tma import LARGEST_SIZE, Describer
 
 Tensor = torch.Tensor
 _WORTH_PADDING = 256  # from this M, N and K on, copying an operand costs less than reading it unaligned
@@ -46,7 +46,7 @@ class _Matrices(NamedTuple):
         return aligned and step == 1 and pitch >= shape[2] and min(shape) > 0 and max(shape) <= LARGEST_SIZE
 
     def describer(self, dtype: torch.dtype, height: int, width: int, gluon: bool) -> Describer:
-        return describer(dtype, *self._stored(), (1, width, height) if self.transposed else (1, height, width), gluon)
+        return Describer(dtype, *self._stored(), (1, width, height) if self.transposed else (1, height, width), gluon)
 
 
 class _Problem(NamedTuple):
@@ -110,12 +110,21 @@ def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -
     constants = dict(
         TRANSPOSED=(a.transposed, b.transposed) if config.tma else None,
         TF32=tf32,
-        BY_ROW=by_row,
+        A_AXIS=0 if by_row else None,
         ACTIVATION=activation,
         **config.constants(),
     )
     scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, *strides)
     return Launch(kernels.tiled_matmul_kernel, schedule.units, scalars, constants, descriptors)
+
+
+def plan_finish(
+    config: MatmulConfig, schedule: Schedule, M: int, N: int, tiles: int, activation: str | None = None
+) -> Launch:
+    """Adds up this many `tiles` of the tail."""
+    rows = 1024 // config.tile_n
+    constants = dict(ACTIVATION=activation, TILE_M=config.tile_m, TILE_N=config.tile_n, ROWS=rows)
+    return Launch(kernels.finish_tail_kernel, tiles * config.tile_m // rows, (M, N, *schedule[:3]), constants)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -125,15 +134,12 @@ def _plan(device: Device, problem: _Problem) -> tuple[Launch, Launch, int]:
     assert dtype is not None and out_dtype is not None
     configs = {1: INT8, 2: SIXTEEN_BIT, 4: TF32 if problem.tf32 else FLOAT32}[dtype.itemsize]
     loads_fit = problem.aligned and problem.a.fits_tma(dtype) and problem.b.fits_tma(dtype)
-    config, schedule = choose_matmul(device, problem.sizes, configs, loads_fit, problem.out.fits_tma(out_dtype))
+    config, schedule = choose_matmul(device, [problem.sizes], configs, loads_fit, problem.out.fits_tma(out_dtype))
     if config.gluon:
         product = _hopper_launch(device, problem, config, schedule)
     else:
         product = _plain_launch(problem, config, schedule)
-    rows = 1024 // config.tile_n
-    constants = dict(ACTIVATION=problem.activation, TILE_M=config.tile_m, TILE_N=config.tile_n, ROWS=rows)
-    scalars = (*problem.sizes[1:3], *schedule[:3])
-    finish = Launch(kernels.finish_tail_kernel, schedule.tail * config.tile_m // rows, scalars, constants)
+    finish = plan_finish(config, schedule, *problem.sizes[1:3], schedule.tail, problem.activation)
     return product, finish, schedule.tail * schedule.splits * config.tile_m * config.tile_n
 
 
@@ -180,6 +186,7 @@ def multiply(
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    product(a, b, out, linear, bias, partial_sums, *factors)
+    blocks = () if product.kernel is not kernels.tiled_matmul_kernel else (None, None)
+    product(a, b, out, linear, bias, partial_sums, *factors, *blocks)
     if partial_sums is not None:
         finish(partial_sums, out, linear, bias)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.ops.activation.op import backward_into
+from gpuopt.ops.activation import op as activations
 from gpuopt.ops.matmul import multiply
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import Device, describe
@@ -77,7 +77,7 @@ def _through_epilogue(
     """The gradient of the product itself. The same pass writes the bias's."""
     dlinear = None if activation is None else empty(dy, dy.shape, dy.dtype)
     if dlinear is not None or dbias is not None:
-        backward_into(device, activation, dy, linear, None, None, dlinear, None, dbias)
+        activations.backend(device).backward(device, activation, dy, linear, None, None, dlinear, None, dbias)
     return dy if dlinear is None else dlinear
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from triton import cdiv
 
 from gpuopt.ops.norm import kernels
 from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows, widest_row
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
-from gpuopt.runtime.memory import all_strided, empty, strided
+from gpuopt.runtime.memory import all_strided, cdiv, empty, strided
+from gpuopt.runtime.recording import compute
 
 Tensor = torch.Tensor
 _WIDEST_STAGED = 8192
@@ -118,9 +118,10 @@ def backward(
     dweight: Tensor | None,
     more: Sequence[Tensor],
 ) -> None:
-    """`more` is up to two contiguous tensors like dy, which are added to it."""
-    if shape[1] > _WIDEST_STAGED:
-        dy, more = sum(more, dy), ()
+    """`more` are contiguous tensors like dy, which are added to it in order. They may be added in place."""
+    while len(more) > (2 if shape[1] <= _WIDEST_STAGED else 0):
+        compute(Tensor.add_, dy, more[0])
+        more = more[1:]
     sources, strides = all_strided((dy, dtotal, x), shape)
     dtypes = dtypes_of(dy, dtotal, x, weight, dweight, *more)
     plan = _plan_backward(device, shape, offset, round_first, strides, dtypes)

@@ -11,15 +11,12 @@ from typing import Any
 
 import torch
 
-from gpuopt.ops.norm import reference
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
-from gpuopt.runtime.device import HAS_TRITON, describe
+from gpuopt.runtime.device import backend_of, describe
 from gpuopt.runtime.memory import empty
 
-if HAS_TRITON:
-    from gpuopt.ops.norm import launcher
-
 Tensor = torch.Tensor
+backend = backend_of(__package__)
 
 
 @functools.lru_cache(1024)
@@ -36,7 +33,7 @@ def _allocate(x: Tensor, residual: Tensor | None, _: Tensor | None, dims: int, d
     return _outputs(x, residual, math.prod(x.shape[:-dims]), dtype)
 
 
-def run(
+def _run(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -48,8 +45,7 @@ def run(
 ) -> Outputs:
     shape, device = _matrix_shape(x.shape, dims), describe(x.device)
     y, total, rstd = outputs = _outputs(x, residual, shape[0], dtype)
-    forward = launcher.forward if device.has_kernels else reference.forward
-    forward(device, shape, eps, offset, round_first, x, residual, weight, y, total, rstd)
+    backend(device).forward(device, shape, eps, offset, round_first, x, residual, weight, y, total, rstd)
     return outputs
 
 
@@ -71,17 +67,9 @@ def _run_backward(
     offset: float,
     round_first: bool,
 ) -> Outputs:
-    return backward_into((dy, dtotal, x, weight, inverse_rms), weight_grad, dims, offset, round_first)
-
-
-def backward_into(
-    tensors: Sequence[Any], weight_grad: bool, dims: int, offset: float, round_first: bool, more: Sequence[Tensor] = ()
-) -> Outputs:
-    """The backward op on its `tensors`, where dy may have `more` parts."""
-    x, grads = tensors[2], _allocate_backward(*tensors, weight_grad)
-    device = describe(x.device)
-    backward: Any = launcher.backward if device.has_kernels else reference.backward
-    backward(device, _matrix_shape(x.shape, dims), offset, round_first, *tensors, *grads, more)
+    tensors, device = (dy, dtotal, x, weight, inverse_rms), describe(x.device)
+    grads = _allocate_backward(*tensors, weight_grad)
+    backend(device).backward(device, _matrix_shape(x.shape, dims), offset, round_first, *tensors, *grads, ())
     return grads
 
 
@@ -99,4 +87,4 @@ def _gradients(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> Outputs:
 
 
 _backward = define_backward("rms_norm", 1, _run_backward, _allocate_backward)
-normalize = define_forward("rms_norm", 1, run, _allocate, _save, _gradients, results=2)
+normalize = define_forward("rms_norm", 1, _run, _allocate, _save, _gradients, results=2)

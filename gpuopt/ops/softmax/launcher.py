@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows, widest_row
 from gpuopt.ops.softmax import kernels
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Strides, Tile, dtypes_of
+from gpuopt.runtime.memory import cdiv
 
 
 def choose_tile(device: Device, width: int, inner: int, backward: bool) -> Tile:

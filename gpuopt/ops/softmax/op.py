@@ -5,15 +5,12 @@ from typing import Any
 
 import torch
 
-from gpuopt.ops.softmax import reference
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
-from gpuopt.runtime.device import HAS_TRITON, describe
+from gpuopt.runtime.device import backend_of, describe
 from gpuopt.runtime.memory import empty
 
-if HAS_TRITON:
-    from gpuopt.ops.softmax import launcher
-
 Tensor = torch.Tensor
+backend = backend_of(__package__)
 
 
 def _allocate(x: Tensor, *arguments: Any) -> Outputs:
@@ -22,13 +19,13 @@ def _allocate(x: Tensor, *arguments: Any) -> Outputs:
 
 def _run(x: Tensor, dim: int, dtype: torch.dtype) -> Outputs:
     outputs, device = _allocate(x, dtype), describe(x.device)
-    (launcher.forward if device.has_kernels else reference.forward)(device, dim, x, *outputs)
+    backend(device).forward(device, dim, x, *outputs)
     return outputs
 
 
 def _run_backward(dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Outputs:
     grads, device = _allocate(dy, dtype), describe(dy.device)
-    (launcher.backward if device.has_kernels else reference.backward)(device, dim, dy, y, *grads)
+    backend(device).backward(device, dim, dy, y, *grads)
     return grads
 
 

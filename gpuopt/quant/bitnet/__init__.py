@@ -1,21 +1,12 @@
 """BitNet b1.58: ternary weights and 8-bit tokens, cast by kernel or by reference as the device allows."""
 
-from types import ModuleType
-
 import torch
 
-from gpuopt.quant.bitnet import reference
 from gpuopt.quant.path import Path
-from gpuopt.runtime.device import HAS_TRITON, Device, describe
+from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.memory import empty
 
-if HAS_TRITON:
-    from gpuopt.quant.bitnet import launcher
-
-
-def backend(device: Device) -> ModuleType:
-    """The launcher or the reference, which have the same functions."""
-    return launcher if device.has_kernels else reference
+backend = backend_of(__package__)
 
 
 def choose_path(device: Device) -> Path:

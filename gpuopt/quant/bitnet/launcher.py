@@ -3,13 +3,12 @@
 import functools
 
 import torch
-from triton import cdiv
 
 from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows
 from gpuopt.quant.bitnet import kernels
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
-from gpuopt.runtime.memory import empty
+from gpuopt.runtime.memory import cdiv, empty
 
 Tensor = torch.Tensor
 Ints = tuple[int, ...]

@@ -1,197 +1,170 @@
-"""Choosing tiles for the cast kernels and launching them."""
+"""Turning casts into as few launches as they allow."""
 
-import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv
 
+from gpuopt.ops.rows import widest_row
 from gpuopt.ops.sums import plan_sums
-from gpuopt.quant.cast import block_kernels, expand_kernels, kernels
-from gpuopt.quant.cast.block_kernels import Share
-from gpuopt.quant.formats import FLOAT
-from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded
+from gpuopt.quant.cast import config, expand_kernels
+from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
+from gpuopt.quant.cast.prologues import Prologue
+from gpuopt.quant.cast.request import Cast, Norm, Step
+from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile
-from gpuopt.runtime.memory import empty
+from gpuopt.runtime.launch import Launch, Tile
+from gpuopt.runtime.memory import cdiv, empty, round_up
+
+Tensor = torch.Tensor
 
 
-@dataclass(frozen=True)
-class CastConfig(Tile):
-    run: int = 1  # adjacent rows that a thread holds
+class _Work(NamedTuple):
+    """A job with its arguments."""
+
+    job: Job
+    programs: int
+    tensors: tuple[Any, ...]
+    sizes: tuple[int, int, int]  # the height, the width and the bytes in a row of codes
+    more: tuple[float, ...] = (0, 0)  # the strides, and any eps
 
 
-@dataclass(frozen=True)
-class BlocksConfig(Tile):
-    """A thread holds `along` elements of a contiguous line, or `across` elements of `lines` adjacent strided ones."""
+class _Tiles(NamedTuple):
+    kind: str
+    write: Tile
+    scan: Tile | None = None
 
-    along: int = 16
-    across: int = 16
-    lines: int = 4
-
-    def shares(self, shape: tuple[int, int], strides: tuple[int, int]) -> list[Share]:
-        """For the rows, and for the columns."""
-        whole = shape[0] % self.height == 0 and shape[1] % self.width == 0
-        return [
-            Share(self.across, self.lines, whole) if step == 1 else Share(self.along, None, whole) for step in strides
-        ]
+    @property
+    def options(self) -> list[tuple[int, int | None] | None]:
+        """What all the jobs of a launch have in common."""
+        return [None if tile is None else (tile.warps, tile.registers) for tile in (self.write, self.scan)]
 
 
-_SCAN = Tile(64, 128, warps=2, registers=168)
-_FP4_SCAN = BlocksConfig(64, 256, warps=8)
-_FOLD_SCALES = Tile(32, 128, warps=4)
-_ROW_STRIP, _COLUMN_STRIP = Tile(8, 1024, warps=8), Tile(512, 16, warps=8)
-_CLEARED_LINES = 1024
+Batch = list[tuple[Cast, _Tiles]]  # casts that share their launches
 
 
-def in_one_launch(height: int, width: int) -> bool:
-    """Whether a folded cast is so small that strips of whole lines take the device no longer than tiles do."""
-    return height * width <= 2**22 and height <= 2048 and width <= 4096
+def takes(device: Device, cast: Cast) -> bool:
+    """Whether one job makes all of this cast."""
+    families = {(e.format.scale, e.format.is_fp4, e.folded) for e in cast.encodings}
+    if cast.prologue is None or len(families) != 1:
+        return len(families) == 1
+    needs_rows = isinstance(cast.prologue, Norm) and cast.targets[0].rows is not None
+    return cast.encodings[0].format.is_mxfp8 and (not needs_rows or _fits_rows(device, cast))
 
 
-def choose_cast(encoding: Encoding, row_major: bool, packed: bool) -> CastConfig | BlocksConfig:
-    """`packed` says that the source stays two elements to a register until it is scaled, and so needs fewer."""
-    if encoding.format.scale is FLOAT:
-        return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)
-    if encoding.format.is_fp4 and encoding.for_matmul and encoding.format.lines == 1:
-        # 64 rows fill a sector of a column's codes. The Hadamard transform and the noise want 32 elements in a thread.
-        registers = 128 if not packed else 96 if encoding.stochastic else 80
-        return BlocksConfig(64, 128, warps=4, registers=registers, along=32, across=32, lines=2)
-    if encoding.format.has_tensor_scale:
-        return BlocksConfig(64, 128, warps=4, registers=128)
-    if encoding.format.is_fp4:
-        return BlocksConfig(*((64, 128) if encoding.for_matmul else (32, 256)), warps=4, registers=128, along=32)
-    if encoding.folded:
-        return CastConfig(64, 128, warps=4)
-    # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
-    if not row_major:  # shuffling the rows would scatter the loads
-        return CastConfig(32, 64, warps=2)
-    return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, registers=128, run=8)
+def _fits_rows(device: Device, cast: Cast) -> bool:
+    """Whether only a row copy is wanted, of rows that a program can hold whole."""
+    (_, columns, sums, _), *grads = cast.targets
+    return columns is None and sums is None and not grads and cast.x.shape[1] <= widest_row(device)
 
 
-def choose_expand(source: Encoding) -> Tile:
-    return Tile(16, 512, warps=4) if source.format.is_fp4 else Tile(8, 256, warps=4)
+def _choose(device: Device, cast: Cast, small: bool) -> _Tiles:
+    x, encoding = cast.x, cast.encodings[0]
+    row_major = x.stride(1) == 1 or cast.prologue is not None
+    if cast.prologue is None and encoding.folded and small:
+        return _Tiles("strips", config.STRIPS)
+    if (cast.prologue is not None or (encoding.folded and row_major)) and _fits_rows(device, cast):
+        return _Tiles("rows", config.choose_rows(x.shape[1]))
+    packed = row_major and x.stride(0) % 16 == x.shape[1] % 16 == 0 and x.dtype == torch.bfloat16 and device.has_fp8
+    write = config.choose_cast(encoding, cast.prologue, row_major, packed)
+    return _Tiles("tiles" if encoding.format.is_mxfp8 else "blocks", write, config.choose_scan(encoding, cast.prologue))
 
 
-class _CastPlan(NamedTuple):
-    scanning: tuple[Launch, Launch] | None  # clear the scales of whole lines or tensors, then raise them
-    write: Launch
-    finish_sums: Launch | None  # None if `write` makes the totals itself
-    bands: int  # rows of partial sums
-    takes_seed: bool = False
+def _batches(device: Device, casts: Sequence[Cast]) -> list[Batch]:
+    """Small matrices go by strips only if all are, since beside a large one their tiles cost no launch."""
+    small = all(config.in_one_launch(*cast.x.shape) for cast in casts if cast.prologue is None)
+    chosen = [(cast, _choose(device, cast, small)) for cast in casts]
+    return [list(alike) for _, alike in groupby(chosen, key=lambda pair: pair[1].options)]
 
 
-def plan_clear(rows: int, columns: int) -> Launch:
-    programs = cdiv(max(rows, columns), _CLEARED_LINES)
-    return Launch(kernels.clear_scales_kernel, programs, (rows, columns), {"LINES": _CLEARED_LINES})
+def _prologue(cast: Cast) -> Prologue | None:
+    if isinstance(cast.prologue, Norm):
+        return Prologue(None, cast.prologue.dtype == torch.float32, cast.prologue.offset, cast.prologue.round_first)
+    return None if cast.prologue is None else Prologue(cast.prologue, cast.x.dtype == torch.float32)
 
 
-def _strips(scalars: list[int], by_rows: bool, by_columns: bool, constants: dict[str, object]) -> Launch:
-    row_strips = cdiv(scalars[0], _ROW_STRIP.height) * by_rows
-    column_strips = cdiv(scalars[1], _COLUMN_STRIP.width) * by_columns
-    constants = dict(constants, ROW_TILE=_ROW_STRIP, COLUMN_TILE=_COLUMN_STRIP, num_warps=_ROW_STRIP.warps)
-    return Launch(kernels.fold_strips_kernel, row_strips + column_strips, (*scalars, column_strips), constants)
-
-
-def _family(encoding: Encoding) -> tuple[object, ...]:
-    return encoding.format.scale, encoding.format.is_fp4, encoding.folded
-
-
-@functools.lru_cache(PLANS_KEPT)
-def _plan_cast(
-    device: Device,
-    dtypes: Dtypes,
-    shape: tuple[int, int],
-    strides: tuple[int, int],
-    rows: Encoding | None,
-    columns: Encoding | None,
-) -> _CastPlan | None:
-    """None if no one kernel writes both copies. `dtypes` are those of x, the sums and the seed."""
-    if rows is not None and columns is not None and _family(rows) != _family(columns):
-        return None
-    encoding, scalars, has_sums = rows or columns, [*shape, *strides], dtypes[1] is not None
-    assert encoding is not None
-    copies: dict[str, object] = dict(ROWS=rows, COLUMNS=columns)
-    if encoding.folded and in_one_launch(*shape):
-        write = _strips(scalars, rows is not None, columns is not None or has_sums, dict(copies, NATIVE=device.has_fp8))
-        return _CastPlan(None, write, None, 0)
-
-    scanning = None
-    if encoding.folded:
-        scan = Launch(kernels.line_scales_kernel, _SCAN.programs(*shape), scalars, _SCAN.constants(**copies))
-        scanning = plan_clear(*shape), scan
-    elif encoding.header:
-        constants = _FP4_SCAN.constants(
-            **copies, BLOCK=encoding.format.block, COLUMN_SHARE=_FP4_SCAN.shares(shape, strides)[1]
-        )
-        scan = Launch(block_kernels.tensor_amax_kernel, _FP4_SCAN.programs(*shape), scalars, constants)
-        scanning = plan_clear(encoding.header // 4, encoding.header // 4), scan
-
-    row_major = strides[1] == 1
-    aligned = row_major and strides[0] % 16 == shape[1] % 16 == 0
-    tile = choose_cast(encoding, row_major, packed=aligned and dtypes[0] == torch.bfloat16 and device.has_fp8)
-    constants = tile.constants(**copies, NATIVE=device.has_fp8)
-    if isinstance(tile, CastConfig):
-        kernel, constants["RUN"] = kernels.cast_kernel, tile.run
+def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any, ...]) -> _Work:
+    """An empty matrix still gets programs, which write the scales of its lines of no length."""
+    (height, width), strides, (rows, columns, sums, _) = cast.x.shape, tensors[0].stride(), cast.targets[0]
+    if isinstance(tile, config.StripsConfig):
+        programs = cdiv(height, tile.height) * (rows is not None)
+        programs += cdiv(width, tile.column_width) * (columns is not None or sums is not None)
     else:
-        kernel, scalars = block_kernels.cast_blocks_kernel, [*scalars, encoding.line_bytes(shape[1])]
-        row_share, column_share = tile.shares(shape, strides)
-        constants.update(BLOCK=encoding.format.block, ROW_SHARE=row_share, COLUMN_SHARE=column_share)
-    write, bands = Launch(kernel, tile.programs(*shape), scalars, constants), cdiv(shape[0], tile.height)
-    finish_sums = plan_sums(bands, shape[1]) if has_sums else None
-    return _CastPlan(scanning, write, finish_sums, bands, takes_seed=isinstance(tile, BlocksConfig))
+        programs = tile.programs(cdiv(max(height, 1), getattr(tile, "turns", 1)), max(width, 1))
+    shares = tile.shares(cast.x.shape, strides) if isinstance(tile, config.BlocksConfig) else ()
+    encodings = tuple(target.encodings for target in cast.targets)
+    job = Job(kind, tile, encodings, _prologue(cast), device.has_fp8, *shares)
+    more = (*strides, cast.prologue.eps if isinstance(cast.prologue, Norm) else 0.0)
+    return _Work(job, programs, tensors, (height, width, rows.encoding.line_bytes(width) if rows else 0), more)
 
 
-def cast(
-    device: Device,
-    x: torch.Tensor,
-    rows: Encoding | None,
-    columns: Encoding | None,
-    sum_dtype: torch.dtype | None,
-    seed: torch.Tensor | None,
-) -> Copies:
-    dtypes = (x.dtype, sum_dtype, None if seed is None else seed.dtype)
-    plan = _plan_cast(device, dtypes, x.shape, x.stride(), rows, columns)
-    if plan is None:
-        return cast(device, x, rows, None, None, seed)[0], *cast(device, x, None, columns, sum_dtype, seed)[1:]
-    scanning, write, finish, bands, takes_seed = plan
-    row_copy = column_copy = row_data = row_scale = column_data = column_scale = partial_sums = sums = None
-    if rows is not None:
-        row_data, row_scale, _ = row_copy = allocate(x, rows, columns=False)
-    if columns is not None:
-        column_data, column_scale, _ = column_copy = allocate(x, columns, columns=True)
-    if sum_dtype is not None:
-        sums = empty(x, x.shape[1:], sum_dtype)
-        partial_sums = sums if finish is None else empty(x, (bands, x.shape[1]), torch.float32)
-
-    if scanning is not None:
-        clear, scan = scanning
-        clear(row_scale, column_scale)
-        scan(x, row_scale, column_scale)
-    write(x, row_data, row_scale, column_data, column_scale, partial_sums, *((seed,) if takes_seed else ()))
-    if finish is not None:
-        finish(partial_sums, sums)
-    return row_copy, column_copy, sums
+def _launch(kernel: Any, works: Sequence[_Work]) -> None:
+    sizes, first = [], 0
+    for work in works:
+        sizes.append((*pack_sizes(first, work.programs, *work.sizes), *work.more))
+        first += work.programs
+    if works:
+        tile = works[0].job.tile
+        constants = dict(JOBS=tuple(work.job for work in works), num_warps=tile.warps, maxnreg=tile.registers)
+        Launch(kernel, first, (tuple(sizes),), constants)(tuple(work.tensors for work in works))
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _plan_expand(
-    device: Device, shape: tuple[int, int], source: Encoding, wanted: Encoding
-) -> tuple[Launch | None, Launch]:
-    scalars, tile = (shape[0], shape[1] // source.format.block), choose_expand(source)
-    fold = None
-    if wanted.folded and not source.folded:
-        programs = _FOLD_SCALES.programs(shape[0], 1)
-        fold = Launch(expand_kernels.fold_scales_kernel, programs, scalars, _FOLD_SCALES.constants())
-    constants = tile.constants(SOURCE=source, TARGET=wanted, NATIVE=device.has_fp8)
-    return fold, Launch(expand_kernels.expand_kernel, tile.programs(*shape), scalars, constants)
+def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], clearing: list[_Work]) -> None:
+    """`amaxes` has room for each scan in turn. The job of `clearing` them is taken by the first launch to find it."""
+    scans, writes, sums = [], [], []
+    for cast, tiles in batch:
+        sources = [x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others)]
+        bands, width, targets = cdiv(max(cast.x.shape[0], 1), tiles.write.height), cast.x.shape[1], []
+        for copies in cast.targets:
+            parts: list[Tensor | None] = []
+            for copy in copies[:2]:
+                parts += (None,) * 3 if copy is None else (*copy[:2], next(amaxes) if tiles.scan else None)
+            partial_sums = copies.sums
+            if partial_sums is not None and tiles.kind != "strips":
+                partial_sums = empty(cast.x, (bands, width), torch.float32)
+                sums.append(partial(plan_sums(bands, width), partial_sums, copies.sums))
+            targets.append((*parts, partial_sums, copies.seed if tiles.kind == "blocks" else None))
+        writes.append(_work(device, cast, tiles.kind, tiles.write, (*sources, *targets)))
+        if tiles.scan is not None:
+            scanned = [(None, None, target[2], None, None, target[5]) for target in targets]
+            scans.append(_work(device, cast, tiles.kind, tiles.scan, (*sources, *scanned)))
+    if scans:
+        _launch(cast_kernel, clearing)
+        _launch(scan_kernel, scans)
+    _launch(cast_kernel, writes if scans else writes + clearing)
+    clearing.clear()
+    for finish in sums:
+        finish()
+
+
+def schedule(device: Device, steps: Sequence[Step]) -> list[Callable[[], object]]:
+    """The steps, with functions that launch them in place of the casts. All their scans are cleared at once."""
+    scheduled: list[Any] = []
+    for are_casts, run in groupby(steps, key=lambda step: isinstance(step, Cast)):
+        alike: Any = list(run)
+        scheduled += _batches(device, alike) if are_casts else alike
+    casts = [cast for step in scheduled if isinstance(step, list) for cast, tiles in step if tiles.scan]
+    copies = [copy for cast in casts for target in cast.targets for copy in target[:2] if copy is not None]
+    ends = [0, *accumulate(round_up(copy.data.shape[0] if copy.encoding.folded else 1, 4) for copy in copies)]
+    amaxes, clearing = [], []
+    if copies:
+        room = empty(casts[0].x, (ends[-1],), torch.float32)
+        amaxes = [room[start:end] for start, end in pairwise(ends)]
+        clearing = [_Work(Job("clear", config.CLEAR), config.CLEAR.programs(ends[-1], 1), (room,), (ends[-1], 0, 0))]
+    launch = partial(_launch_batch, device, amaxes=iter(amaxes), clearing=clearing)
+    return [partial(launch, step) if isinstance(step, list) else step for step in scheduled]
 
 
 def expand(device: Device, copy: Operand, wanted: Encoding) -> Operand:
-    result = allocate_expanded(copy, wanted)
-    fold, write = _plan_expand(device, result.data.shape, copy.encoding, wanted)
-    if fold is not None:
-        fold(copy.scale, result.scale)
+    result, source = allocate_expanded(copy, wanted), copy.encoding
+    (lines, length), tile = result.data.shape, config.choose_expand(source)
+    scalars = (lines, length // source.format.block)
+    if wanted.folded and not source.folded:
+        programs, constants = config.FOLD_SCALES.programs(lines, 1), config.FOLD_SCALES.constants()
+        Launch(expand_kernels.fold_scales_kernel, programs, scalars, constants)(copy.scale, result.scale)
+    constants = tile.constants(SOURCE=source, TARGET=wanted, NATIVE=device.has_fp8)
+    write = Launch(expand_kernels.expand_kernel, tile.programs(lines, length), scalars, constants)
     write(copy.data, copy.scale, result.data, result.scale if wanted.folded else None)
     return result

@@ -1,12 +1,19 @@
 """Device functions for where a copy's codes and scales lie, as `operand.allocate` lays them out.
 
-Each takes tile (i, j) of `count` lines of `length` elements: the source's columns, if TRANSPOSED.
+A `place` is i, j, count and length: tile (i, j) of `count` lines of `length` elements. Those are the source's columns,
+if TRANSPOSED.
 """
 
 import triton
 import triton.language as tl
 
 from gpuopt.runtime.tiles import inside, offsets, span
+
+
+@triton.constexpr_function
+def encoding_of(job: tl.constexpr, target: int, axis: int) -> tl.constexpr:
+    """Of a job's row copy (axis 0) or column copy (1)."""
+    return job.encodings[target][axis]
 
 
 @triton.jit
@@ -17,15 +24,9 @@ def scale_pitch(count: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_scales(
-    stored: tl.tensor,
-    scale: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    count: tl.tensor,
-    length: tl.tensor,
-    ENCODING: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    stored: tl.tensor, scale: tl.tensor, place: tl.tuple, ENCODING: tl.constexpr, TRANSPOSED: tl.constexpr
 ) -> None:
+    i, j, count, length = place
     lines, which, across = span(i, stored.shape[0]), span(j, stored.shape[1]), scale_pitch(count, ENCODING)
     along = tl.cdiv(length, ENCODING.format.block)
     if ENCODING.for_matmul:
@@ -48,17 +49,24 @@ def line_bytes(length: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 def store_codes(
     codes: tl.tensor,
     data: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    count: tl.tensor,
+    place: tl.tuple,
     stored: tl.tensor,
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
     """`stored` is what `line_bytes` gives."""
+    i, j, count, _ = place
     lines, steps = span(i, codes.shape[0]), span(j, codes.shape[1])
     if TRANSPOSED and not ENCODING.for_matmul:
         targets = offsets(lines, steps, 1, count)
     else:
         targets = offsets(lines, steps, stored, 1)
     tl.store(data + targets, codes, inside(lines, steps, count, stored))
+
+
+@triton.jit
+def store_sums(sums: tl.tensor, partial_sums: tl.tensor, i: tl.tensor, j: tl.tensor, width: tl.tensor) -> None:
+    """Those of the columns of tile (i, j), if they are wanted."""
+    if partial_sums is not None:
+        columns = span(j, sums.shape[0])
+        tl.store(partial_sums + i.to(tl.int64) * width + columns, sums, columns < width)

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from einops import rearrange
 
 from gpuopt.quant.cast import rules
+from gpuopt.quant.cast.request import Copies
 from gpuopt.quant.formats import FOLD_HEADROOM, NV_RANGE, Format
-from gpuopt.quant.operand import Copies, Encoding, Operand, allocate, allocate_expanded, extent, scale_grid
+from gpuopt.quant.operand import Encoding, Operand, allocate_expanded, extent, scale_grid
+from gpuopt.runtime.device import Device
 
 
 def _as_blocks(lines: torch.Tensor, block: int) -> torch.Tensor:
@@ -40,7 +42,7 @@ def values_of(copy: Operand) -> torch.Tensor:
     return dequantize(copy.data, factors, format)
 
 
-def expand(copy: Operand, wanted: Encoding) -> Operand:
+def expand(device: Device, copy: Operand, wanted: Encoding) -> Operand:
     result = allocate_expanded(copy, wanted)
     if wanted.folded and not copy.encoding.folded:
         assert result.scale is not None
@@ -65,8 +67,8 @@ def _amax(blocks: torch.Tensor, encoding: Encoding) -> torch.Tensor:
     return _as_blocks(amax.t(), shared).amax(-1).t().repeat_interleave(shared, 0)[: len(amax)]
 
 
-def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor | None) -> Operand:
-    format, copy = encoding.format, allocate(x, encoding, columns=columns)
+def _write_copy(x: torch.Tensor, copy: Operand, columns: bool, seed: torch.Tensor | None) -> None:
+    encoding, format = copy.encoding, copy.encoding.format
     lines = (x.t() if columns else x).float()
     count, length = lines.shape
     across, along = scale_grid(count, length, encoding)
@@ -101,18 +103,15 @@ def _copy(x: torch.Tensor, encoding: Encoding, columns: bool, seed: torch.Tensor
         if tensor_amax is not None:
             header = torch.cat((rules.divide(tensor_amax, NV_RANGE), tensor_amax))
             copy.scale[: encoding.header] = F.pad(header, (0, 2)).view(torch.uint8)
-    return copy
 
 
-def cast(
-    x: torch.Tensor,
-    rows: Encoding | None,
-    columns: Encoding | None,
-    sum_dtype: torch.dtype | None,
-    seed: torch.Tensor | None = None,
-) -> Copies:
-    return (
-        None if rows is None else _copy(x, rows, False, seed),
-        None if columns is None else _copy(x, columns, True, seed),
-        None if sum_dtype is None else x.sum(0, dtype=torch.float32).to(sum_dtype),
-    )
+def sum_columns(x: torch.Tensor, sums: torch.Tensor) -> None:
+    sums.copy_(x.sum(0, dtype=torch.float32))
+
+
+def write(x: torch.Tensor, copies: Copies) -> None:
+    for columns, copy in ((False, copies.rows), (True, copies.columns)):
+        if copy is not None:
+            _write_copy(x, copy, columns, copies.seed)
+    if copies.sums is not None:
+        sum_columns(x, copies.sums)

@@ -105,10 +105,10 @@ def _capped_ratio(NUMERATOR: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def block_scale(amax: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+def block_scale(amax: tl.tensor, tensor_amax: tl.tensor, ENCODING: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
     """Each block's scale as it is stored, and what the block is multiplied by. Both are NaN unless it is finite.
 
-    `amax` is the `abs_bits` of [lines, blocks]. `header` is read only for a format with a tensor scale.
+    `amax` is the `abs_bits` of [lines, blocks]. `tensor_amax` is read only for a format with a tensor scale.
     """
     SHARED: tl.constexpr = ENCODING.format.lines
     if SHARED > 1:
@@ -120,7 +120,7 @@ def block_scale(amax: tl.tensor, header: tl.tensor, ENCODING: tl.constexpr, NATI
         stored = scale_byte(amax, ENCODING)
         multiplier = scale_inverse(stored)
     elif ENCODING.format.scale.name == "e4m3":
-        gain = _capped_ratio(NV_RANGE, tl.load(header.to(tl.pointer_type(tl.float32)) + 1))
+        gain = _capped_ratio(NV_RANGE, tl.load(tensor_amax))
         stored = encode(_or_nan(size * (gain * (1.0 / ENCODING.format.element.max_value)), finite), e4m3(), NATIVE)
         codes = tl.arange(0, 128).to(tl.uint8)  # division is slow, and a tile has more blocks than there are scales
         table = _or_nan(_capped_ratio(1.0, decode(codes, e4m3(), NATIVE) * tl.div_rn(1.0, gain)), codes != 0x7F)

@@ -7,6 +7,9 @@ their instructions, and every value that they give is exact. Tensors are [spans,
 import triton
 import triton.language as tl
 
+from gpuopt.runtime.compat import triton_release
+
+_NEEDS_ANCHOR = tl.constexpr(triton_release() >= (3, 8))
 _BOTH = tl.constexpr(0x00010001)  # times 16 bits, makes a pair of them
 
 
@@ -112,11 +115,22 @@ def _scaled(pairs: tl.tensor, SHORT: tl.constexpr, stored: tl.tensor, PACKING: t
 
 @triton.jit
 def _read(
-    part: tl.tensor, rows: tl.tensor, first: tl.tensor, pitch: tl.tensor, COUNT: tl.constexpr, TYPE: tl.constexpr
+    part: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    pitch: tl.tensor,
+    COUNT: tl.constexpr,
+    TYPE: tl.constexpr,
+    ALONE: tl.constexpr = False,
 ) -> tl.tensor:
     """COUNT adjacent items for each thread. Codes are read once, so they go past the caches' other contents."""
     places = (rows.to(tl.int64) * pitch + first)[:, None]
     part = part.to(tl.pointer_type(TYPE))
+    if ALONE and _NEEDS_ANCHOR:
+        # Triton lays values out as the load that they came from, and inline PTX is none. So one that never happens
+        # seems to feed it. Without that, or a load of scales, every step of decoding goes through shared memory.
+        never = tl.load(part + tl.max_contiguous(places + tl.arange(0, 1), (1, 1)), pitch < 0, 0)
+        places = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l,r", [places, never], tl.int64, True, 1)
     if COUNT == 4:
         FOUR: tl.constexpr = "ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
         a, b, c, d = tl.inline_asm_elementwise(
@@ -138,7 +152,7 @@ def fetch(
 ) -> tl.tuple:
     """What `decode` needs for these spans, of the `across` in a row: their codes, and any scales or second codes."""
     WORDS: tl.constexpr = SPAN * PACKING.bits // 32
-    words = _read(parts[0], rows, spans * WORDS, across * WORDS, WORDS, tl.uint32)
+    words = _read(parts[0], rows, spans * WORDS, across * WORDS, WORDS, tl.uint32, PACKING.element == "ternary")
     others = words
     if PACKING.block > 0:
         BLOCK: tl.constexpr = max(PACKING.block, SPAN)  # NVFP4's two scales are read as one number

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from gpuopt.quant.frozen import kernels
 from gpuopt.quant.frozen.layout import Packed, Packing
@@ -13,6 +13,7 @@ from gpuopt.quant.frozen.quip.rotation import Rotation
 from gpuopt.quant.frozen.rotate_kernels import rotate_kernel
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
+from gpuopt.runtime.memory import cdiv
 
 Tensor = torch.Tensor
 MOST_TOKENS = 128  # beyond it, decoding once for an ordinary matmul is faster

@@ -6,7 +6,6 @@ rotates the input before the product and the result after it. Backward is the sa
 
 import math
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,23 +13,16 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.activation.op import sum_columns
 from gpuopt.ops.matmul import multiply
-from gpuopt.quant.frozen import reference
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
 from gpuopt.quant.frozen.quip.precision import full_precision
 from gpuopt.quant.frozen.quip.rotation import unrotate
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
-from gpuopt.runtime.device import HAS_TRITON, Device, describe
+from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.library import define_op
 from gpuopt.runtime.memory import as_matrix, empty
 
-if HAS_TRITON:
-    from gpuopt.quant.frozen import launcher
-
 Tensor = torch.Tensor
-
-
-def _backend(device: Device) -> ModuleType:
-    return launcher if device.has_kernels else reference
+backend = backend_of(__package__)
 
 
 def _readable(parts: Sequence[Tensor | None]) -> Packed:
@@ -47,15 +39,15 @@ def _readable(parts: Sequence[Tensor | None]) -> Packed:
 
 def _unpacked(device: Device, packing: Packing, packed: Packed, dtype: torch.dtype) -> Tensor:
     values = empty(packed.codes, packing.padded_shape(packed.codes), dtype)
-    _backend(device).unpack(device, packing, packed, values)
+    backend(device).unpack(device, packing, packed, values)
     return values
 
 
 def _product(
     device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None, backward: bool
 ) -> None:
-    if not backward and device.has_kernels and launcher.decodes_in_registers(x):
-        launcher.multiply(device, x, packing, packed, out, bias)
+    if not backward and device.has_kernels and backend(device).decodes_in_registers(x):
+        backend(device).multiply(device, x, packing, packed, out, bias)
         return
     values = _unpacked(device, packing, packed, x.dtype)
     values = values[:, : out.shape[-1]] if backward else values[:, : x.shape[-1]].t()
@@ -72,9 +64,9 @@ def _transform(x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: T
     (before, after), (far, near) = packed.rotations[::step], packing.padded_shape(packed.codes)[::step]
     x = as_matrix(x)
     rotated, product = empty(x, (len(x), near), x.dtype), empty(x, (len(x), far), x.dtype)
-    _backend(device).rotate(device, x, before, rotated)
+    backend(device).rotate(device, x, before, rotated)
     _product(device, rotated, packing, packed, product, None, backward)
-    _backend(device).unrotate(device, product, after, out, bias)
+    backend(device).unrotate(device, product, after, out, bias)
 
 
 def _allocate(x: Tensor, *arguments: Any) -> Outputs:

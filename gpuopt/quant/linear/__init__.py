@@ -1,1 +1,1 @@
-"""The block-scaled Linear: its three products, its op and its public function."""
+"""The block-scaled Linear: one autograd node for a lone layer, for layers that share an input, and for a whole MLP."""

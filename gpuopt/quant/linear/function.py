@@ -1,12 +1,17 @@
-"""`mx_linear`: checking the arguments and settling the output dtype."""
+"""`mx_linear` and fused layers: checking the arguments and settling the output dtype."""
+
+from collections.abc import Sequence
 
 import torch
 
-from gpuopt.quant.linear.op import linear
+from gpuopt.quant.cast.request import Norm
+from gpuopt.quant.linear import released  # noqa: F401
+from gpuopt.quant.linear.node import Projection, project
 from gpuopt.quant.linear.parallel import parallel_linear
-from gpuopt.quant.recipe import Recipe, get_recipe, requantizes
+from gpuopt.quant.linear.spec import Spec
+from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all
 from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor
+from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor, is_local_float
 from gpuopt.runtime.library import refuse_transforms
 
 
@@ -23,17 +28,14 @@ def mx_linear(
         bias: [out_features], added in float32.
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
     """
-    return checked_linear(x, weight, bias, get_recipe(recipe), sharded=False)
+    return checked_linear(x, Projection(weight, bias, get_recipe(recipe)))
 
 
-def checked_linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe, sharded: bool
-) -> torch.Tensor:
-    """`mx_linear`, for a caller that knows whether the weight has been gathered from shards."""
+def checked_linear(x: torch.Tensor, layer: Projection) -> torch.Tensor:
     refuse_transforms("mx_linear")
-    run = parallel_linear if check_float_or_dtensor("x", x) else linear
-    dtype = check_linear(x, weight, bias)
-    return run(x, weight, bias, recipe, dtype, requantizes(recipe, sharded, weight.requires_grad))
+    spread = check_float_or_dtensor("x", x)
+    spec = Spec(layer.recipe, check_linear(x, layer.weight, layer.bias))
+    return parallel_linear(spec, x, layer) if spread else project(spec, x, [layer])[0]
 
 
 def check_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype:
@@ -57,3 +59,45 @@ def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autoca
     check_companion(argument, value, "x", x)
     if autocast is None:
         check_dtype(argument, value, "x", x, ", outside autocast")
+
+
+def _reads(layer: Projection, device: torch.device, features: int, dtype: torch.dtype | None) -> bool:
+    """Whether `mx_linear` would take an input of this width on this device, and of `dtype` if that is given."""
+    weight, bias = layer[:2]
+    for tensor in (weight,) if bias is None else (weight, bias):
+        if not is_local_float(tensor) or tensor.device != device or dtype not in (None, tensor.dtype):
+            return False
+    return weight.dim() == 2 and weight.shape[1] == features and (bias is None or bias.shape == weight.shape[:1])
+
+
+def try_fused(
+    x: torch.Tensor,
+    layers: Sequence[Projection],
+    activation: str | None = None,
+    norm: tuple[torch.Tensor | None, Norm] | None = None,
+) -> Sequence[torch.Tensor] | None:
+    """The results that `Spec` describes, given any norm's weight and options.
+
+    None if the layers do not fit together or do not fit x. Called one by one they then run, or say what is wrong.
+    """
+    recipe = layers[0].recipe
+    if not (quantizes_all(recipe) and is_local_float(x) and x.dim() > 0) or torch.jit.is_tracing():
+        return None
+    (norm_weight, options), device = norm or (None, None), x.device
+    if norm_weight is not None and not (
+        is_local_float(norm_weight) and norm_weight.device == device and norm_weight.shape == x.shape[-1:]
+    ):
+        return None
+    autocast, dtype = autocast_dtype(x), x.dtype if options is None else options.dtype
+    spec = Spec(recipe, autocast or dtype, len(layers), options, activation)
+    readers = len(spec.readers)
+    for index, layer in enumerate(layers):
+        features = x.shape[-1] if index < readers else layers[0].weight.shape[0]
+        if not _reads(layer, device, features, None if autocast else dtype):
+            return None
+        if layer.recipe is not recipe and layer.recipe != recipe:
+            return None
+    if activation is not None and layers[0].weight.shape != layers[readers - 1].weight.shape:
+        return None
+    refuse_transforms("MXLinear")
+    return project(spec, x, layers, norm_weight)

@@ -1,8 +1,10 @@
-"""The Linear's autograd node, reached two ways: as a registered op, and directly for plain eager calls.
+"""The autograd node, reached two ways: as a registered op, and directly for plain eager calls.
 
-Both run the same products and the same backward. The direct way spares the dispatcher's host time.
+Both run the same plans. The direct way spares the dispatcher's host time. The op takes its tensors as a list and their
+names as a string, and then the spec, spelled out.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,166 +12,168 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.quant.cast import draw_seed
-from gpuopt.quant.linear import products
-from gpuopt.quant.linear.encodings import choose_encodings
-from gpuopt.quant.linear.products import Saved
-from gpuopt.quant.operand import Operand, allocate, parts_of
-from gpuopt.quant.recipe import Recipe, from_text, to_text
-from gpuopt.runtime.autograd import placeholders
+from gpuopt.quant.cast.request import Norm
+from gpuopt.quant.linear import passes
+from gpuopt.quant.linear.spec import Gradients, Spec
+from gpuopt.quant.recipe import from_text, to_text
+from gpuopt.runtime.compat import bare_apply
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import bare_apply, define_op, is_plain_eager, is_training, refuse_unusual_backward
-from gpuopt.runtime.memory import as_matrix
+from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
+from gpuopt.runtime.plan import Tensors
 
 Tensor = torch.Tensor
 
 
-def _flatten(y: Tensor, *copies: Operand | None) -> tuple[Tensor, ...]:
-    return y, *placeholders(y, parts_of(copies))
+def _spell(spec: Spec) -> tuple[Any, ...]:
+    return to_text(spec.recipe), spec.dtype, spec.projections, spec.activation, *(spec.norm or (None, 0.0, 0.0, False))
 
 
-def _run_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: str,
-    dtype: torch.dtype,
-    copy_x: bool,
-    copy_weight: bool,
-    seed: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """`seed` is for backward, which rounds dY by it."""
-    outputs = products.forward(x, weight, bias, from_text(recipe), dtype, copy_x, copy_weight)
-    return _flatten(*outputs)  # type: ignore[return-value]
+@functools.lru_cache(1024)
+def read_spec(recipe: str, dtype: torch.dtype, count: int, activation: str | None, *norm: Any) -> Spec:
+    return Spec(from_text(recipe), dtype, count, None if norm[0] is None else Norm(*norm), activation)
 
 
-def _fake_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: str,
-    dtype: torch.dtype,
-    copy_x: bool,
-    copy_weight: bool,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    encodings = choose_encodings(describe(x.device), from_text(recipe))
-    sources = ((as_matrix(x), encodings.x_columns.stored, copy_x), (weight, encodings.w_columns.stored, copy_weight))
-    copies = [allocate(matrix, saved, columns=True) if saved and wanted else None for matrix, saved, wanted in sources]
-    return _flatten(x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype), *copies)
+@functools.lru_cache(1024)
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
 
 
-def _run_backward(
-    dy: Tensor,
-    x_data: Tensor | None,
-    x_scale: Tensor | None,
-    w_data: Tensor | None,
-    w_scale: Tensor | None,
-    recipe: str,
-    in_features: int,
-    x_dtype: torch.dtype | None,
-    w_dtype: torch.dtype | None,
-    bias_dtype: torch.dtype | None,
-    seed: Tensor | None = None,
+def _named(tensors: Sequence[Any], names: str) -> Tensors:
+    return dict(zip(_words(names), tensors, strict=True))
+
+
+def _forward_by(function: Any, tensors: Sequence[Tensor], names: str, copied: str, *spec: Any) -> list[Tensor]:
+    options = read_spec(*spec), _words(copied)
+    return list(function(describe(tensors[0].device), options, _named(tensors, names)).values())
+
+
+def _backward_by(
+    function: Any, tensors: Sequence[Tensor], names: str, features: Sequence[int], wanted: str, dtypes: str, *spec: Any
 ) -> list[Tensor]:
-    x, weight, dtypes = Saved(x_data, x_scale), Saved(w_data, w_scale), (x_dtype, w_dtype, bias_dtype)
-    grads = products.backward(dy, x, weight, from_text(recipe), in_features, dtypes, seed)
-    return [grad for grad in grads if grad is not None]
+    shapes, kinds = zip(features[::2], features[1::2], strict=True), [getattr(torch, name) for name in _words(dtypes)]
+    options = read_spec(*spec), Gradients(tuple(shapes), tuple(zip(_words(wanted), kinds, strict=True)))
+    return list(function(describe(tensors[0].device), options, _named(tensors, names)).values())
 
 
-def _fake_backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    in_features, *dtypes = arguments[5:9]
-    shapes = ((*dy.shape[:-1], in_features), (dy.shape[-1], in_features), (dy.shape[-1],))
-    return [dy.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True) if dtype is not None]
-
-
-forward_op = define_op("mx_linear", 1, _run_forward, _fake_forward)
-backward_op = define_op("mx_linear_backward", 1, _run_backward, _fake_backward)
+OPTIONS = "str? activation, ScalarType? norm_dtype, float eps, float offset, bool round_first"
+_SPEC = f"str recipe, ScalarType dtype, int count, {OPTIONS}"
+forward_op = define_op(
+    "mx_node",
+    1,
+    functools.partial(_forward_by, passes.forward),
+    functools.partial(_forward_by, passes.allocate_forward),
+    f"(Tensor[] tensors, str names, str copied, {_SPEC}) -> Tensor[]",
+)
+backward_op = define_op(
+    "mx_node_backward",
+    1,
+    functools.partial(_backward_by, passes.backward),
+    functools.partial(_backward_by, passes.allocate_backward),
+    f"(Tensor[] tensors, str names, SymInt[] features, str wanted, str dtypes, {_SPEC}) -> Tensor[]",
+)
 
 
 @register_flop_formula(forward_op.overloadpacket)
-def _forward_flops(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(x) * weight[0]
+def _forward_flops(shapes: Sequence[torch.Size], names: str, *_: Any, **__: Any) -> int:
+    named: Any = _named(shapes, names)
+    sizes = [math.prod(shape) for name, shape in named.items() if name[1:] == ".weight"]
+    return 2 * math.prod(named["x"][:-1]) * sum(sizes)
 
 
 @register_flop_formula(backward_op.overloadpacket)
-def _backward_flops(dy: torch.Size, *arguments: Any, **_: Any) -> int:
-    in_features, x_dtype, w_dtype, _ = arguments[5:9]
-    return 2 * math.prod(dy) * in_features * ((x_dtype is not None) + (w_dtype is not None))
+def _backward_flops(
+    shapes: Sequence[torch.Size], names: str, features: Sequence[int], wanted: str, _: str, *spelled: Any, **__: Any
+) -> int:
+    spec, needs = read_spec(*spelled), _words(wanted)
+    used = [i for i in range(spec.projections) if i not in spec.results or f"{i}.dy" in _words(names)]
+    sizes = [
+        features[2 * i] * features[2 * i + 1] * ((f"{i}.weight" in needs) + spec.passes_on(i, needs)) for i in used
+    ]
+    return 2 * math.prod(shapes[0][:-1]) * sum(sizes)
 
 
-def _save(
-    ctx: Any,
-    inputs: Sequence[Any],
-    recipe: Recipe,
-    x_copy: Sequence[Any] | None,
-    w_copy: Sequence[Any] | None,
-    seed: Tensor | None,
-) -> None:
-    """Keep what backward needs of X and of W: its column copy if one was made, or else the tensor itself."""
-    x, weight, _ = inputs
-    needs = ctx.needs_input_grad
-    x_parts = x_copy[:2] if x_copy else (x if needs[1] else None, None)
-    w_parts = w_copy[:2] if w_copy else (weight if needs[0] else None, None)
-    ctx.save_for_backward(*x_parts, *w_parts, seed)
-    ctx.recipe, ctx.in_features = recipe, weight.shape[1]
-    ctx.dtypes = [tensor.dtype if needed else None for tensor, needed in zip(inputs, needs, strict=False)]
+def run_forward(spec: Spec, copied: Sequence[str], inputs: Tensors) -> Tensors:
+    """Through the op."""
+    made = forward_op(list(inputs.values()), " ".join(inputs.keys()), " ".join(copied), *_spell(spec))
+    return dict(zip(spec.made(copied), made, strict=True))
+
+
+def run_backward(spec: Spec, gradients: Gradients, tensors: Tensors) -> Tensors:
+    """The dYs come first among the tensors."""
+    if is_plain_eager(*tensors.values()):
+        return passes.backward(describe(next(iter(tensors.values())).device), (spec, gradients), tensors)
+    features, wanted = [size for shape in gradients.features for size in shape], dict(gradients.dtypes)
+    dtypes = " ".join(map(str, wanted.values())).replace("torch.", "")
+    grads = backward_op(list(tensors.values()), " ".join(tensors), features, " ".join(wanted), dtypes, *_spell(spec))
+    return dict(zip(wanted, grads, strict=True))
+
+
+_saved_names = functools.lru_cache(1024)(Spec.saved)
+
+
+def _save(ctx: Any, spec: Spec, inputs: Tensors, made: Tensors) -> None:
+    dtypes, present = {name: tensor.dtype for name, tensor in inputs.items() if tensor.requires_grad}, inputs | made
+    ctx.spec, ctx.inputs, ctx.saved_names = spec, tuple(inputs), _saved_names(spec, tuple(present), tuple(dtypes))
+    ctx.gradients = Gradients(
+        tuple([inputs[f"{i}.weight"].shape for i in range(spec.projections)]), tuple(dtypes.items())
+    )
+    ctx.save_for_backward(*[present[name] for name in ctx.saved_names])
+    ctx.set_materialize_grads(False)  # or each copy would be handed a full-size gradient of zeros
+
+
+def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Of each input. `dys` start with those of the results."""
+    spec, gradients, tensors = ctx.spec, ctx.gradients, {}
+    for index, dy in zip(spec.results, dys, strict=False):
+        if dy is None:
+            dtypes = tuple([pair for pair in gradients.dtypes if not pair[0].startswith(f"{index}.")])
+            gradients = gradients._replace(dtypes=dtypes)
+        else:
+            refuse_unusual_backward("mx_linear", dy)
+            tensors[f"{index}.dy"] = dy
+    if not (tensors and gradients.dtypes):
+        return [None] * len(ctx.inputs)
+    tensors.update(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+    return list(map(run_backward(spec, gradients, tensors).get, ctx.inputs))
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    *tensors, recipe, _, copy_x, copy_weight, seed = inputs
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)  # or each copy would be handed a full-size gradient of zeros
-    _save(ctx, tensors, from_text(recipe), output[1:3] if copy_x else None, output[3:] if copy_weight else None, seed)
+    tensors, names, copied, *spelled = inputs
+    spec = read_spec(*spelled)
+    ctx.mark_non_differentiable(*output[len(spec.results) :])
+    _save(ctx, spec, _named(tensors, names), dict(zip(spec.made(_words(copied)), output, strict=True)))
 
 
-def _backward(ctx: Any, dy: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    unused = (None,) * (len(ctx.needs_input_grad) - 3)
-    if dy is None:
-        return None, None, None, *unused
-    refuse_unusual_backward("mx_linear", dy)
-    *saved, seed = ctx.saved_tensors
-    if is_plain_eager(dy, *saved, seed):
-        x, weight = Saved(*saved[:2]), Saved(*saved[2:])
-        grads = products.backward(dy, x, weight, ctx.recipe, ctx.in_features, ctx.dtypes, seed)
-    else:
-        made = iter(backward_op(dy, *saved, to_text(ctx.recipe), ctx.in_features, *ctx.dtypes, seed))
-        grads = tuple(None if dtype is None else next(made) for dtype in ctx.dtypes)  # type: ignore[assignment]
-    return *grads, *unused
+def _op_backward(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return _gradients(ctx, dys), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-torch.library.register_autograd(forward_op, _backward, setup_context=_setup_context)
+torch.library.register_autograd(forward_op, _op_backward, setup_context=_setup_context)
 
 
 class MXLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, *rest: Any) -> Tensor:
-        *options, seed = rest
-        y, x_copy, w_copy = products.forward(x, weight, bias, recipe, *options)
-        _save(ctx, (x, weight, bias), recipe, x_copy, w_copy, seed)
-        return y
+    def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        """`call` is the options and the named inputs. Those follow again, for autograd to see."""
+        options, inputs = call
+        made = passes.forward(describe(x.device), options, inputs)
+        _save(ctx, options[0], inputs, made)
+        return tuple(made.values())[: len(options[0].results)]
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, dys)
 
 
 _apply = bare_apply(MXLinearFunction)
 
 
-def seed_for(x: Tensor) -> Tensor | None:
-    """Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks."""
-    return draw_seed(x.device) if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() else None
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, requantize: bool
-) -> Tensor:
-    """Y in `dtype`, from checked arguments, making only the column copies that some gradient will read."""
-    training = is_training()
-    copy_x = training and weight.requires_grad and recipe.weight_grad is not None
-    copy_weight = training and x.requires_grad and recipe.input_grad is not None and not requantize
-    seed = seed_for(x) if recipe.stochastic_rounding else None
-    if not is_plain_eager(x, weight, bias):
-        return forward_op(x, weight, bias, to_text(recipe), dtype, copy_x, copy_weight, seed)[0]
-    if not training:
-        return products.forward(x, weight, bias, recipe, dtype, False, False)[0]
-    return _apply(x, weight, bias, recipe, dtype, copy_x, copy_weight, seed)
+def run_node(spec: Spec, copied: tuple[str, ...], inputs: Tensors) -> Sequence[Tensor]:
+    """The results, from checked inputs of which x is the first. `copied` are those to make a column copy of."""
+    if not is_plain_eager(*inputs.values()):
+        made = run_forward(spec, copied, inputs)
+    elif torch.is_grad_enabled():
+        return _apply(((spec, copied), inputs), *inputs.values())
+    else:
+        made = passes.forward(describe(inputs["x"].device), (spec, copied), inputs)
+    return list(made.values())[: len(spec.results)]

@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from gpuopt.quant.linear.op import linear
-from gpuopt.quant.recipe import Recipe
+from gpuopt.quant.linear.node import Projection, project
+from gpuopt.quant.linear.spec import Spec
 from gpuopt.runtime.dtensor import choose_split, from_local, guarded, place, to_local
 
 
-def parallel_linear(
-    x: Any, weight: Any, bias: Any, recipe: Recipe, dtype: torch.dtype, requantize: bool
-) -> torch.Tensor:
-    """`linear` for DTensors. The weight stays where it is, and the input moves to meet it."""
+def parallel_linear(spec: Spec, x: Any, layer: Projection) -> torch.Tensor:
+    """The weight stays where it is, and the input moves to meet it."""
+    weight, bias, recipe = layer[:3]
     mesh, tokens = x.device_mesh, tuple(range(x.dim() - 1))
     inner, outer = x.dim() - 1, x.dim()  # the axes of the in-features and the out-features
     x_axes, w_axes, y_axes = (*tokens, inner), (outer, inner), (*tokens, outer)
@@ -28,7 +27,8 @@ def parallel_linear(
         if any(axis == inner and rank != 0 for axis, rank in zip(split, mesh.get_coordinate(), strict=True)):
             bias = bias - bias.detach()  # only the first adds it to its partial sum
 
-    local = linear(to_local(x, x_axes, split), to_local(weight, w_axes, split), bias, recipe, dtype, requantize)
+    local_x = to_local(x, x_axes, split)
+    (local,) = project(spec, local_x, [layer._replace(weight=to_local(weight, w_axes, split), bias=bias)])
     y = from_local(local, mesh, (*x.shape[:-1], weight.shape[0]), y_axes, split)
     y = place(y, y_axes, chosen) if shared else y
     return guarded(y, weight, x if recipe.weight_grad is None else None)

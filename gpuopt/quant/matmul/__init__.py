@@ -1,30 +1,25 @@
 """Scaled matmuls of quantized copies, by kernel or by reference as the device allows."""
 
-import torch
+from collections.abc import Iterable
 
 from gpuopt.ops.matmul import multiply
-from gpuopt.quant.matmul import reference
-from gpuopt.quant.operand import Operand
-from gpuopt.runtime.device import HAS_TRITON, Device
-from gpuopt.runtime.memory import empty
+from gpuopt.quant.operand import Product
+from gpuopt.runtime.device import Device, backend_of
 
-if HAS_TRITON:
-    from gpuopt.quant.matmul import launcher
+backend = backend_of(__package__)
 
 
-def matmul(
-    device: Device, a: Operand, b: Operand, shape: tuple[int, ...], dtype: torch.dtype, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    """a b^T + bias, accumulated in float32. The operands are on the same path.
+def matmul(device: Device, products: Iterable[Product]) -> None:
+    """Write products that have the same encodings, accumulating in float32. On a GPU this is a part of a plan.
 
-    The result is allocated in its final `shape`: autograd forbids in-place ops on a view that an op returns.
+    One that cannot share a launch is made before the next is asked for, so that fewer operands are alive at once.
     """
-    out = empty(a.data, shape, dtype)
-    if a.encoding.decoded:
-        factors = (a.scale, b.scale) if a.encoding.header else (None, None)
-        multiply(device, a.data, b.data.t(), out, bias, factors=factors)
-    elif device.has_kernels:
-        launcher.matmul(device, a, b, bias, out)
-    else:
-        reference.matmul(a, b, bias, out)
-    return out
+    together = []
+    for a, b, out, bias in products:
+        if a.encoding.decoded:
+            factors = (a.scale, b.scale) if a.encoding.header else (None, None)
+            multiply(device, a.data, b.data.t(), out, bias, factors=factors)
+        else:
+            together.append(Product(a, b, out, None if bias is None else bias.contiguous()))
+    if together:
+        backend(device).matmul(device, together)

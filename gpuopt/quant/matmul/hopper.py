@@ -1,29 +1,36 @@
-"""The warp-specialized FP8 matmul for Hopper, in Gluon: out = a b^T, times the line scales, plus the bias.
+"""The warp-specialized FP8 matmul for Hopper, in Gluon: out = a b^T, scaled, plus the bias, for up to three products.
 
-It is persistent. One warp loads operands with TMA, which also pads and clips every edge. Two warpgroups
-each multiply 64 rows of a 128 x 256 tile, the largest whose float32 totals fit in their registers.
+It is persistent, and the products' tiles make one list, so that together they fill their waves. One warp loads operands
+with TMA, which also pads and clips every edge. Two warpgroups each multiply 64 rows of a 128 x 256 tile, the largest
+whose float32 totals fit in their registers.
+
+The FP8 accumulator keeps only about 14 bits, so each step of K starts from zero and is added to float32 totals. There
+is room for the partial sums of half a tile, hence the left and right halves: one warpgroup adds while the other
+multiplies.
+
+Folded operands have a scale for each line, and steps of 256. Each half of b has its own ring, so that it is reloaded as
+soon as it has been used. In block FP8 a step is a block, which is half as long, so one ring serves all that it loads.
 """
 
 from typing import TypeAlias
 
-from gpuopt.ops.matmul.schedule import corner
+from gpuopt.ops.matmul.epilogue import add_bias, apply_factors, load_term
+from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.gluon import (
     Descriptor,
-    Shared,
-    fence_async_shared,
     gl,
     jit,
     tma_load,
-    tma_store,
     tma_store_wait,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from gpuopt.runtime.ring import Ring, await_slot, claim, make_buffers, make_ring, release, slot
-from gpuopt.runtime.warpgroup import mma_layout, split_columns
+from gpuopt.runtime.ring import await_slot, claim, make_buffers, make_ring, release, slot
+from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
-Sizes: TypeAlias = gl.tuple  # M, N, K
-Epilogue: TypeAlias = gl.tuple  # out, any line scales of a and b, bias
+Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
+Feed: TypeAlias = gl.tuple  # the buffers of a's halves, b's halves and any block scales; the rings
+Epilogue: TypeAlias = gl.tuple  # each product's line scales of a and b, or None; each one's bias, or None; staging
 
 TILE_M = gl.constexpr(128)
 TILE_N = gl.constexpr(256)
@@ -32,135 +39,212 @@ HALF_N = gl.constexpr(128)
 
 
 @jit
-def tile_count(sizes: Sizes) -> gl.tensor:
-    return gl.cdiv(sizes[0], TILE_M) * gl.cdiv(sizes[1], TILE_N)
+def _pick(items: gl.tuple, which: gl.tensor) -> gl.tuple:
+    picked = items[0]
+    for index in gl.static_range(1, len(items)):
+        if which == index:
+            picked = items[index]
+    return picked
 
 
 @jit
-def tile_corner(tile: gl.tensor, sizes: Sizes) -> gl.tuple:
-    i, j = corner(tile, sizes[0], sizes[1], TILE_M, TILE_N)[1:]
-    return i * TILE_M, j * TILE_N
+def _locate(unit: gl.tensor, work: Work, SPLIT: gl.constexpr) -> gl.tuple:
+    """Which product a unit is of, the first row and column of its tile, and where along K it starts and ends."""
+    products, whole, tail, share = work[:4]
+    tile, which, start = unit, 0, 0
+    if SPLIT:  # the products then have one K
+        tile, start, end = extent(unit, whole, tail, share, products[0][0].shape[1])
+    for index in gl.static_range(len(products) - 1):
+        tiles = gl.cdiv(products[index][0].shape[0], TILE_M) * gl.cdiv(products[index][1].shape[0], TILE_N)
+        if (which == index) & (tile >= tiles):
+            which, tile = which + 1, tile - tiles
+    a, b = _pick(work[0], which)[:2]
+    i, j = corner(tile, a.shape[0], b.shape[0], TILE_M, TILE_N)[1:]
+    return which, i * TILE_M, j * TILE_N, start, end if SPLIT else a.shape[1]
 
 
 @jit
-def emit(
-    total: gl.tensor, row: gl.tensor, column: gl.tensor, staging: Shared, epilogue: Epilogue, sizes: Sizes
-) -> None:
-    """Scale, add the bias and store, in pieces as wide as the staging buffer."""
-    WIDTH: gl.constexpr = staging.shape[1]
-    LAYOUT: gl.constexpr = mma_layout(WIDTH)
-    out, a_scale, b_scale, bias = epilogue
-    M, N = sizes[:2]
-    pieces = split_columns(total, WIDTH)
-    for index in gl.static_range(total.shape[1] // WIDTH):
-        rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
-        columns = column + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-        piece = pieces[index]
-        if a_scale is not None:
-            # The scales are multiplied first: one alone could overflow a total that the other brings back.
-            row_scales = gl.load(a_scale + rows, rows < M)
-            piece *= row_scales[:, None] * gl.load(b_scale + columns, columns < N)[None, :]
-        if bias is not None:
-            piece += gl.load(bias + columns, columns < N).to(gl.float32)[None, :]
-        result = piece.to(staging.dtype)
-        tma_store_wait(0)
-        staging.store(result)
-        fence_async_shared()
-        tma_store(out, [row, column + index * WIDTH], staging)
-
-
-@jit
-def _load_halves(a: Descriptor, b: Descriptor, buffers: gl.tuple, rings: gl.tuple, sizes: Sizes) -> None:
-    top, bottom, left, right = buffers
-    a_ring, left_ring, right_ring = rings
+def _load(work: Work, blocks: gl.tuple, buffers: gl.tuple, rings: gl.tuple) -> None:
+    top, bottom, left, right = buffers[:4]
+    STEP: gl.constexpr = top.shape[2]
     count = 0
-    for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
-        row, column = tile_corner(tile, sizes)
-        for k in range(0, sizes[2], top.shape[2]):
-            # In the order that the slots come free.
-            tma_load(b, [column, k], claim(left_ring, count, b.block_type.nbytes), slot(left, count))
-            loaded = claim(a_ring, count, 2 * a.block_type.nbytes)
+    for unit in range(gl.program_id(0), work[4], gl.num_programs(0)):
+        which, row, column, start, end = _locate(unit, work, work[5] is not None)
+        a, b = _pick(work[0], which)[:2]
+        for k in range(start, end, STEP):
+            if blocks[0] is None:  # in the order that the slots come free
+                tma_load(b, [column, k], claim(rings[1], count, HALF_N * STEP), slot(left, count))
+                loaded = claim(rings[0], count, TILE_M * STEP)
+            else:
+                loaded = claim(rings[0], count, (TILE_M + TILE_N) * (STEP + 4))
+                tma_load(b, [column, k], loaded, slot(left, count))
+                tma_load(blocks[0], [k // STEP, row], loaded, slot(buffers[4], count))
+                tma_load(blocks[1], [k // STEP, column], loaded, slot(buffers[5], count))
             tma_load(a, [row, k], loaded, slot(top, count))
             tma_load(a, [row + HALF_M, k], loaded, slot(bottom, count))
-            tma_load(b, [column + HALF_N, k], claim(right_ring, count, b.block_type.nbytes), slot(right, count))
+            if blocks[0] is None:
+                loaded = claim(rings[2], count, HALF_N * STEP)
+            tma_load(b, [column + HALF_N, k], loaded, slot(right, count))
             count += 1
 
 
 @jit
-def _start_product(a: Shared, b: Shared, b_ring: Ring, count: gl.tensor, unused: gl.tensor) -> gl.tensor:
-    await_slot(b_ring, count)
-    return warpgroup_mma(slot(a, count), slot(b, count).permute((1, 0)), unused, use_acc=False, is_async=True)
+def _start(
+    feed: Feed, count: gl.tensor, spent: gl.tuple, ROW: gl.constexpr, SIDE: gl.constexpr, SHARED: gl.constexpr
+) -> gl.tuple:
+    """Queue the product of the left or the right half at ROW, and fetch any block scales while it runs.
+
+    `spent` is a product to overwrite, and whether to add to it. ptxas cannot tell that this is never so, and does not
+    look for other registers.
+    """
+    buffers, rings = feed
+    if SHARED is None:
+        await_slot(rings[1 + SIDE], count)
+    a, b = slot(buffers[ROW // HALF_M], count), slot(buffers[2 + SIDE], count).permute((1, 0))
+    started: gl.tuple = (warpgroup_mma(a, b, spent[0], use_acc=spent[1], is_async=True),)
+    if SHARED is not None:
+        rows = slot(buffers[4], count).slice(ROW, HALF_M, 1).permute((1, 0))
+        columns = slot(buffers[5], count).slice(SIDE * HALF_N, HALF_N // SHARED, 1)
+        started += (rows.load(spent[0].type.layout), columns.load(spent[0].type.layout))
+    return started
 
 
 @jit
-def _finish_product(product: gl.tensor, b_ring: Ring, count: gl.tensor) -> gl.tensor:
-    partial = warpgroup_mma_wait(0, deps=(product,))
-    release(b_ring, count)
-    return partial
+def _finish(started: gl.tuple, rings: gl.tuple, count: gl.tensor, total: gl.tensor, SIDE: gl.constexpr) -> gl.tuple:
+    """Hand back what the product has read. Returns the total with the product added, and the product."""
+    partial = warpgroup_mma_wait(0, deps=started[:1])
+    if len(rings) > 1:
+        release(rings[1 + SIDE], count)
+    if SIDE == 1:
+        release(rings[0], count)
+    scaled = partial if len(started) == 1 else apply_factors(partial, started[1], started[2])
+    return scaled if total is None else total + scaled, partial
 
 
 @jit
-def _multiply_halves(
-    buffers: gl.tuple, rings: gl.tuple, epilogue: Epilogue, sizes: Sizes, FIRST_ROW: gl.constexpr
-) -> None:
-    a, b_left, b_right, staging = buffers
-    a_ring, left_ring, right_ring = rings
+def _store(total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr) -> None:
+    """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
+    scales, biases, staging = epilogue
+    WIDTH: gl.constexpr = staging.shape[2]
+    LAYOUT: gl.constexpr = mma_layout(WIDTH)
+    unit, which, row, column = where
+    out = _pick(work[0], which)[2]
+    M, N, column = out.shape[0], out.shape[1] >> 2 << 2, column >> 2 << 2  # as they were, but known to come in pairs
+    pieces = split_columns(total, WIDTH)
+    for index in gl.static_range(HALF_N // WIDTH):
+        piece, first = pieces[index], column + index * WIDTH
+        rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
+        columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        if scales is not None:
+            a_scale, b_scale = _pick(scales, which)
+            piece = apply_factors(piece, load_term(a_scale, rows, M, 0), load_term(b_scale, columns, N, 1))
+        if SPLIT:
+            store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
+        else:
+            result = add_bias(piece, None if biases is None else _pick(biases, which), columns, N)
+            send(result.to(staging.dtype), out, [row, first], staging, 0)
+
+
+@jit
+def _multiply_units(
+    work: Work,
+    feed: Feed,
+    epilogue: Epilogue,
+    ROW: gl.constexpr,
+    SHARED: gl.constexpr,
+    SPLIT: gl.constexpr,
+    count: gl.tensor,
+) -> gl.tensor:
+    """This program's whole tiles, or its parts of the tail. `count` goes up by their steps."""
+    rings = feed[1]
+    STEP: gl.constexpr = feed[0][0].shape[2]
+    EARLY: gl.constexpr = SHARED is not None and SHARED > 1  # otherwise waiting early makes ptxas run out of registers
+    first, stop = gl.program_id(0) + (work[1] if SPLIT else 0), work[4] if SPLIT else work[1]
     zero = gl.zeros((HALF_M, HALF_N), gl.float32, mma_layout(HALF_N, 32))
-    right, right_row, right_column, count = zero, 0, 0, 0
-    for tile in range(gl.program_id(0), tile_count(sizes), gl.num_programs(0)):
-        row, column = tile_corner(tile, sizes)
-        await_slot(a_ring, count)
-        product = _start_product(a, b_left, left_ring, count, zero)
-        if tile != gl.program_id(0):  # the last tile's right half is stored while the tensor cores start this one
-            emit(right, right_row, right_column, staging, epilogue, sizes)
-        left, right = _finish_product(product, left_ring, count), zero
-        for _ in range(a.shape[2], sizes[2], a.shape[2]):
-            partial = _finish_product(_start_product(a, b_right, right_ring, count, zero), right_ring, count)
-            release(a_ring, count)
-            right += partial
+    right, last, never = zero, (0, 0, 0, 0), False if SHARED is None else stop == 0
+    for unit in range(first, stop, gl.num_programs(0)):
+        which, row, column, start, end = _locate(unit, work, SPLIT)
+        await_slot(rings[0], count)
+        started = _start(feed, count, (zero, False), ROW, 0, SHARED)
+        if unit != first:  # the last tile's right half is stored while the tensor cores start this one
+            _store(right, last, work, epilogue, SPLIT)
+        left, spent = _finish(started, rings, count, None, 0)
+        right = zero
+        for _ in range(start + STEP, end, STEP):
+            started = _start(feed, count, (spent, never), ROW, 1, SHARED)
+            if EARLY:
+                await_slot(rings[0], count + 1)
+            right, spent = _finish(started, rings, count, right, 1)
             count += 1
-            await_slot(a_ring, count)
-            left += _finish_product(_start_product(a, b_left, left_ring, count, zero), left_ring, count)
-        right += _finish_product(_start_product(a, b_right, right_ring, count, zero), right_ring, count)
-        release(a_ring, count)
+            if not EARLY:
+                await_slot(rings[0], count)
+            left, spent = _finish(_start(feed, count, (spent, never), ROW, 0, SHARED), rings, count, left, 0)
+        right = _finish(_start(feed, count, (spent, never), ROW, 1, SHARED), rings, count, right, 1)[0]
         count += 1
-        emit(left, row + FIRST_ROW, column, staging, epilogue, sizes)
-        right_row, right_column = row + FIRST_ROW, column + HALF_N
-    emit(right, right_row, right_column, staging, epilogue, sizes)
+        _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT)
+        last = (unit, which, row + ROW, column + HALF_N)
+    if first < stop:
+        _store(right, last, work, epilogue, SPLIT)
+    return count
+
+
+@jit
+def _multiply(work: Work, feed: Feed, epilogue: Epilogue, ROW: gl.constexpr, SHARED: gl.constexpr) -> None:
+    count = _multiply_units(work, feed, epilogue, ROW, SHARED, False, gl.to_tensor(0))
+    if work[5] is not None:
+        _multiply_units(work, feed, epilogue, ROW, SHARED, True, count)
     tma_store_wait(0)
 
 
-@jit(do_not_specialize=["M", "K"])
-def fp8_kernel(
-    a: Descriptor,
-    b: Descriptor,
-    out: Descriptor,
-    a_scale: gl.tensor,
-    b_scale: gl.tensor,
-    bias: gl.tensor,
-    M: gl.tensor,
-    N: gl.tensor,
-    K: gl.tensor,
+@jit(do_not_specialize=["whole", "tail", "share", "units"])
+def hopper_fp8_kernel(
+    a0: Descriptor,
+    b0: Descriptor,
+    out0: Descriptor,
+    a1: Descriptor,
+    b1: Descriptor,
+    out1: Descriptor,
+    a2: Descriptor,
+    b2: Descriptor,
+    out2: Descriptor,
+    a_blocks: Descriptor,
+    b_blocks: Descriptor,
+    scales: gl.tuple,
+    biases: gl.tuple,
+    partial_sums: gl.tensor,
+    whole: gl.tensor,
+    tail: gl.tensor,
+    share: gl.tensor,
+    units: gl.tensor,
     STAGES: gl.constexpr,
+    PRODUCTS: gl.constexpr,
+    SHARED: gl.constexpr,
 ) -> None:
-    """Read folded FP8 operands and their line scales; write their product. Launch no more programs than tiles.
+    """Read FP8 operands and their scales; write whole tiles, and the tail's partial sums.
 
-    The FP8 accumulator keeps only about 14 bits, so each step of K starts from zero and is added to float32 totals.
-    There is room for the partial sums of half a tile, hence the left and right halves: one warpgroup adds while the
-    other multiplies. Each half of b has its own ring, so that it is reloaded as soon as it has been used.
+    If there is a tail, `whole` is full waves.
+    Block FP8 is one product, with [blocks, lines] scales, of which SHARED lines of b have one. Those have twice as many
+    slots as operands, so none is overwritten until long after its step was handed back.
     """
-    top, bottom = make_buffers(a, STAGES), make_buffers(a, STAGES)
-    left, right = make_buffers(b, STAGES), make_buffers(b, STAGES)
-    top_out, bottom_out = make_buffers(out, 1).index(0), make_buffers(out, 1).index(0)
-    rings = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES))
+    products = ((a0, b0, out0), (a1, b1, out1), (a2, b2, out2))[:PRODUCTS]
+    buffers: gl.tuple = (
+        make_buffers(a0, STAGES),
+        make_buffers(a0, STAGES),
+        make_buffers(b0, STAGES),
+        make_buffers(b0, STAGES),
+    )
+    if SHARED is None:
+        rings: gl.tuple = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES))
+    else:
+        buffers += (make_buffers(a_blocks, 2 * STAGES), make_buffers(b_blocks, 2 * STAGES))
+        rings = (make_ring(STAGES),)
+    top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
+    work, feed = (products, whole, tail, share, units, partial_sums), (buffers, rings)
     gl.warp_specialize(
         [
-            (_multiply_halves, ((top, left, right, top_out), rings, (out, a_scale, b_scale, bias), (M, N, K), 0)),
-            (
-                _multiply_halves,
-                ((bottom, left, right, bottom_out), rings, (out, a_scale, b_scale, bias), (M, N, K), HALF_M),
-            ),
-            (_load_halves, (a, b, (top, bottom, left, right), rings, (M, N, K))),
+            (_multiply, (work, feed, (scales, biases, top_out), 0, SHARED)),
+            (_multiply, (work, feed, (scales, biases, bottom_out), HALF_M, SHARED)),
+            (_load, (work, (a_blocks, b_blocks), buffers, rings)),
         ],
         [4, 1],
         [240, 24],

@@ -1,86 +1,113 @@
-"""Choosing a scaled matmul kernel and its tile, and launching it."""
+"""Choosing a scaled matmul kernel, its tile and its schedule, and launching it."""
 
-import functools
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
-from triton import cdiv
 
-from gpuopt.ops.matmul.config import MatmulConfig
+from gpuopt.ops.matmul.config import MatmulConfig, Schedule, choose_matmul
+from gpuopt.ops.matmul.kernels import tiled_matmul_kernel
+from gpuopt.ops.matmul.launcher import plan_finish
 from gpuopt.quant.formats import FLOAT
 from gpuopt.quant.matmul import kernels
-from gpuopt.quant.operand import Encoding, Operand, scale_grid
+from gpuopt.quant.operand import Product, scale_grid, tensor_scale
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Launch
-from gpuopt.runtime.tma import LARGEST_SIZE, describer
+from gpuopt.runtime.launch import Launch, dtypes_of
+from gpuopt.runtime.memory import empty
+from gpuopt.runtime.tma import LARGEST_SIZE, Describer
 
-_FP8 = (
-    MatmulConfig(True, 128, 256, 256, stages=2, warps=4, rate=1.0),
-    MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=0.6),
-    MatmulConfig(False, 64, 64, 128, stages=4, warps=4, rate=0.4),
+Tensor = torch.Tensor
+# At the power limit a part of a wave runs faster than a full one, so a small gain from splitting it is none.
+_config = partial(MatmulConfig, least_gain=0.05)
+FOLDED = (
+    _config(True, 128, 256, 256, stages=2, warps=4, rate=1.75),
+    _config(False, 128, 128, 128, stages=3, warps=8, rate=1.05),
+    _config(False, 64, 64, 128, stages=4, warps=4, rate=0.7),
 )
-_BLOCK_FP8 = (replace(_FP8[0], tile_k=128, stages=4), *_FP8[1:])  # a step is a block
-_BLOCK_SCALED = MatmulConfig(False, 128, 128, 128, stages=3, warps=8, rate=1.0)
+BLOCK_FP8 = (replace(FOLDED[0], tile_k=128, stages=4), *FOLDED[1:])  # a step is a block
+_BLOCK_SCALED = (_config(False, 128, 128, 128, stages=3, warps=8, rate=1.75),)
+_MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
 
 
-def choose_matmul(device: Device, M: int, N: int, K: int, out_dtype: torch.dtype, folded: bool) -> MatmulConfig:
-    """The FP8 config whose waves of tiles finish first."""
+def _choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
+    encoding, itemsize = products[0].a.encoding, products[0].out.itemsize
+    configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
+    sizes = [(1, *product.sizes) for product in products]
     # TMA needs rows aligned to 16 bytes, no empty dimension, and coordinates that fit 32 bits.
-    tma = device.gluon and N * out_dtype.itemsize % 16 == 0 and min(M, N, K) > 0 and max(M, N, K) <= LARGEST_SIZE
-
-    def cost(config: MatmulConfig) -> float:
-        waves = cdiv(cdiv(M, config.tile_m) * cdiv(N, config.tile_n), device.sms)
-        return waves * config.tile_m * config.tile_n * cdiv(K, config.tile_k) * config.tile_k / config.rate
-
-    return min((config for config in (_FP8 if folded else _BLOCK_FP8) if tma or not config.gluon), key=cost)
+    fits = all(size[2] * itemsize % 16 == 0 and min(size) > 0 and max(size) <= LARGEST_SIZE for size in sizes)
+    return choose_matmul(device, sizes, configs, fits, fits)
 
 
-def _hopper_launch(
-    config: MatmulConfig, programs: int, sizes: tuple[int, int, int], a: Encoding, b: Encoding, out_dtype: torch.dtype
-) -> Launch:
+def _hopper(
+    device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
+) -> None:
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
-    from gpuopt.quant.matmul import hopper, hopper_blocks
+    from gpuopt.quant.matmul.hopper import hopper_fp8_kernel
 
-    M, N, K = sizes
-    # The folded kernel loads half a tile at a time. The output is staged in the shared memory that is left.
-    parts, staged_bytes = (2, 256) if a.folded else (1, 128)
-    descriptors = [
-        describer(a.format.element.dtype, (M, K), (K, 1), (config.tile_m // parts, config.tile_k), gluon=True),
-        describer(b.format.element.dtype, (N, K), (K, 1), (config.tile_n // parts, config.tile_k), gluon=True),
-        describer(out_dtype, (M, N), (N, 1), (64, staged_bytes // out_dtype.itemsize), gluon=True),
-    ]
-    if a.folded:
-        return Launch(hopper.fp8_kernel, programs, sizes, config.constants(), descriptors)
-    for lines, tile in ((M, config.tile_m), (N, config.tile_n)):
-        across, along = scale_grid(lines, K, a)
-        descriptors.append(describer(torch.float32, (along, across), (across, 1), (1, tile), gluon=True))
-    constants = dict(config.constants(), SHARED=b.format.lines)
-    return Launch(hopper_blocks.block_fp8_kernel, programs, sizes, constants, descriptors)
+    folded = products[0].a.encoding.folded
+    staged = (256 if folded else 128) // products[0].out.itemsize  # what shared memory is left for
+    described: list[tuple[Tensor | None, Describer | None]] = []
+    for product in products:
+        (a, b, out, bias), (M, N, K) = product, product.sizes
+        for copy, lines, tile in ((a, M, config.tile_m), (b, N, config.tile_n)):
+            dtype = copy.encoding.format.element.dtype
+            described.append((copy.data, Describer(dtype, (lines, K), (K, 1), (tile // 2, config.tile_k), True)))
+        described.append((out, Describer(out.dtype, (M, N), (N, 1), (64, staged), True)))
+    described += [(None, None)] * (3 * _MOST_PRODUCTS - len(described))
+    for copy, lines, tile in ((a, M, config.tile_m), (b, N, config.tile_n)):
+        across, along = scale_grid(lines, K, copy.encoding)
+        blocks = copy.scale, Describer(torch.float32, (along, across), (across, 1), (1, tile), True)
+        described.append((None, None) if folded else blocks)
+    tensors, descriptors = zip(*described, strict=True)
+    scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units)
+    constants = dict(config.constants(), PRODUCTS=len(products), SHARED=None if folded else b.encoding.format.lines)
+    launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
+    scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
+    launch(*tensors, scales, None if bias is None else tuple(product.bias for product in products), partial_sums)
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _plan_matmul(
-    device: Device,
-    sizes: tuple[int, int, int],
-    a: Encoding,
-    b: Encoding,
-    out_dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-) -> Launch:
-    on_fp8_cores = a.folded or a.format.scale is FLOAT
-    config = choose_matmul(device, *sizes, out_dtype, a.folded) if on_fp8_cores else _BLOCK_SCALED
-    tiles = cdiv(sizes[0], config.tile_m) * cdiv(sizes[1], config.tile_n)
-    if config.gluon:
-        return _hopper_launch(config, min(tiles, device.sms), sizes, a, b, out_dtype)
-    constants: dict[str, object] = dict(config.constants(), A=a, B=b)
-    if not on_fp8_cores:
-        return Launch(kernels.block_scaled_kernel, tiles, sizes, constants)
+def _plain(
+    device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
+) -> None:
+    ((a, b, out, bias),), (M, N, K) = products, products[0].sizes
+    assert a.scale is not None and b.scale is not None
+    is_fp8 = a.encoding.folded or a.encoding.format.scale is FLOAT
+    codes = [x.data.view(x.encoding.format.element.dtype) if is_fp8 and device.has_fp8 else x.data for x in (a, b)]
+    scales: tuple[Tensor | None, ...] = (None, None, a.scale, b.scale)  # the epilogue's, then the steps'
+    if a.encoding.folded:
+        scales = (a.scale, b.scale, None, None)
+    elif a.encoding.header:
+        scales = (tensor_scale(a.scale), tensor_scale(b.scale), a.scale, b.scale)
     # Triton merges `total += dot(...)` into the dot unless this is set. Hopper sets it by default.
     imprecise = None if device.capability == 90 or not device.has_fp8 else config.tile_k
-    return Launch(kernels.plain_fp8_kernel, tiles, sizes, dict(constants, NATIVE=device.has_fp8, IMPRECISE=imprecise))
+    constants = dict(
+        config.constants(),
+        A_AXIS=0 if a.encoding.folded else None,
+        B_AXIS=1 if a.encoding.folded else None,
+        STEP=kernels.fp8_step if is_fp8 else kernels.block_scaled_step,
+        OPERANDS=kernels.Operands(a.encoding, b.encoding, imprecise),
+    )
+    scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, (K, 1, 0), (1, K, 0))
+    Launch(tiled_matmul_kernel, schedule.units, scalars, constants)(*codes, out, None, bias, partial_sums, *scales)
 
 
-def matmul(device: Device, a: Operand, b: Operand, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    sizes = (a.data.shape[0], *b.data.shape)
-    launch = _plan_matmul(device, sizes, a.encoding, b.encoding, out.dtype, None if bias is None else bias.dtype)
-    launch(a.data, b.data, out, a.scale, b.scale, None if bias is None else bias.contiguous())
+def matmul(device: Device, products: Sequence[Product]) -> None:
+    """The products have the same encodings. Folded ones that are alike in their dtypes can share a launch."""
+    config, schedule = _choose(device, products)
+    alike = len({dtypes_of(product.out, product.bias) for product in products}) == 1
+    if len(products) > (_MOST_PRODUCTS if alike and config.gluon and products[0].a.encoding.folded else 1):
+        for product in products:
+            matmul(device, [product])
+        return
+
+    area, first = config.tile_m * config.tile_n, 0
+    room = empty(products[0].out, (schedule.tail * schedule.splits * area,), torch.float32)
+    (_hopper if config.gluon else _plain)(device, config, schedule, products, room if schedule.tail else None)
+    for product in products:
+        M, N, _ = product.sizes
+        tiles = config.tiles(1, M, N)
+        whole = min(max(schedule.whole - first, 0), tiles)  # of this product's tiles
+        finish = plan_finish(config, schedule._replace(whole=whole), M, N, tiles - whole)
+        finish(room[max(first - schedule.whole, 0) * area :], product.out, None, product.bias)
+        first += tiles

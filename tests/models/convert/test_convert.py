@@ -6,7 +6,7 @@ from torch import nn
 
 import gpuopt
 from gpuopt import MXLinear, convert
-from gpuopt.quant.linear import products
+from gpuopt.quant.linear import passes
 from tests.oracle import relative_error
 
 
@@ -161,7 +161,7 @@ def test_pytorchs_encoder_stays_quantized_in_evaluation(monkeypatch):
     passing_hook.remove()
     assert "MultiheadAttention" in report.skipped["layers.0.self_attn.out_proj"]
     calls = []
-    monkeypatch.setattr(products, "forward", lambda *args, f=products.forward: calls.append(1) or f(*args))
+    monkeypatch.setattr(passes, "forward", lambda *args, f=passes.forward: calls.append(1) or f(*args))
     with torch.no_grad():
         encoder(torch.randn(2, 5, 32), src_key_padding_mask=torch.arange(5).expand(2, 5) > 2)
     assert len(calls) == len(report.converted) == 4

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import gpuopt
-from gpuopt.quant.fused import passes
-from gpuopt.quant.linear import products
+from gpuopt.quant.cast.request import Cast
 from tests.models.stacks import run
 from tests.quant.nodes import assert_same
 
@@ -18,22 +17,14 @@ def make(recipe="mxfp8"):
     return nn.Sequential(gpuopt.MXLinear(40, 64, recipe=recipe), gpuopt.MXMLP(64, 72, recipe=recipe))
 
 
-@pytest.fixture
-def cast_shapes(monkeypatch):
-    shapes, cast = [], passes.cast
-    for module in (passes, products):
-        monkeypatch.setattr(module, "cast", lambda device, x, *rest: shapes.append(x.shape) or cast(device, x, *rest))
-    return shapes
-
-
-def test_gives_the_same_bits_with_no_cast_of_a_weight(real_device, recipe, cast_shapes):
+def test_gives_the_same_bits_with_no_cast_of_a_weight(real_device, recipe, steps):
     model, x = make(recipe).to(real_device), torch.randn(33, 40, device=real_device, requires_grad=True)
     expected = run(model, x)
     with gpuopt.reuse_weights(model):
-        cast_shapes.clear()
+        steps.clear()
         for _ in range(2):
             assert_same(run(model, x), expected)
-        assert cast_shapes and all(shape[0] == 33 for shape in cast_shapes)
+        assert {step.x.shape[0] for step in steps if isinstance(step, Cast)} == {33}
     assert all(getattr(module, "_copies", None) is None for module in model.modules())
 
 
@@ -67,15 +58,15 @@ def test_never_multiplies_by_an_old_weight(change):
     assert not torch.equal(found[0], before[0])
 
 
-def test_a_compiled_model_reuses_until_the_optimizer_steps(real_device, cast_shapes):
+def test_a_compiled_model_reuses_until_the_optimizer_steps(real_device, steps):
     model, x = make().to(real_device), torch.randn(33, 40, device=real_device, requires_grad=True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         expected = run(model, x)
         with gpuopt.reuse_weights(model):
-            cast_shapes.clear()
+            steps.clear()
             assert_same(run(model, x, compiled), expected)
-            assert all(shape[0] == 33 for shape in cast_shapes)
+            assert all(step.x.shape[0] == 33 for step in steps if isinstance(step, Cast))
             step_fused_optimizer(model)
             found = run(model, x, compiled)
         assert_same(found, run(model, x))

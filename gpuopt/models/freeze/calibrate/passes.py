@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from gpuopt.models.discover import find_stacks
 from gpuopt.models.freeze.calibrate.batches import Batch, copy_to, find_decoder, tokens_of
 from gpuopt.models.preserve import keep_values, modules_preserved
+from gpuopt.runtime.compat import tree_leaves
 
 Observer = Callable[[nn.Module, torch.Tensor], None]
 CHUNK = 2**24  # elements of an input that are widened at once

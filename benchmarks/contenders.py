@@ -1,7 +1,9 @@
-"""The Llamas that are compared. Each is a copy of one bf16 model that shares its Parameters."""
+"""The ways to train that are compared. Each is a copy of one bf16 model that shares its Parameters."""
 
 import copy
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -9,41 +11,35 @@ from unittest import mock
 import torch
 
 import gpuopt
-from benchmarks.measure import Work
+from benchmarks.jobs import Job, Model
 from gpuopt.models.convert.fused import BlockPatch, ProjectionGroupPatch
+from gpuopt.models.convert.loss import FusedLossPatch
 from gpuopt.models.convert.patching import Patch, unpatch
 from gpuopt.ops.cross_entropy import sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
-
-Model = Any
-VOCABULARY = 32000
-
-
-def make_llama(hidden: int, inner: int, heads: int, key_heads: int, layers: int) -> Model:
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    sizes: dict[str, Any] = dict(hidden_size=hidden, intermediate_size=inner, num_hidden_layers=layers)
-    sizes.update(num_attention_heads=heads, num_key_value_heads=key_heads, vocab_size=VOCABULARY, use_cache=False)
-    with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16).train()
 
 
 def _torchao(model: Model, recipe: str) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    convert_to_float8_training(model.model, config=Float8LinearConfig.from_recipe_name(recipe))
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    convert_to_float8_training(model.model, config=config, module_filter_fn=lambda _, name: "lora_" not in name)
 
 
 def _liger(model: Model) -> None:
-    """Liger patches transformers' Llama module for every model, so that is confined to this one's forward."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
+    """Liger patches transformers' module for every model, so that is confined to this one's steps."""
+    from liger_kernel import transformers as liger
 
-    names = vars(modeling_llama)
+    names = vars(sys.modules[type(model).__module__])
     with mock.patch.dict(names):
-        apply_liger_kernel_to_llama(model=model)
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
         rotary = names["apply_rotary_pos_emb"]
-    model.forward = mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rotary)(model.forward)
+    model.during_step = partial(mock.patch.dict, names, apply_rotary_pos_emb=rotary)
+
+
+def _ours(model: Model, **options: Any) -> None:
+    """`fused_loss` does not take a mixture of experts."""
+    gpuopt.convert(model, fused_loss="moe" not in model.config.model_type, **options)
 
 
 def _without(model: Model, *patches: type) -> None:
@@ -61,10 +57,9 @@ def _without_cublas(model: Model) -> None:
         return choose_sweep(*arguments[:-1], has_cublas=False)  # type: ignore[misc]
 
     _ours(model)
-    model.forward = mock.patch.object(sweep, "choose_sweep", choose)(model.forward)
+    model.during_step = partial(mock.patch.object, sweep, "choose_sweep", choose)
 
 
-_ours = partial(gpuopt.convert, fused_loss=True)
 # Each has what the one before it has, but that the last two are alternatives.
 FUSIONS: dict[str, Callable[[Model], object]] = {
     "Linears alone": partial(gpuopt.convert, fuse=False),
@@ -87,17 +82,29 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
 }
 
 
-def make_step(name: str, base: Model, tokens: torch.Tensor) -> Work:
-    """Forward + backward, giving the loss and the gradients. With ", compiled", each decoder layer is."""
-    parameters = list(base.parameters())
-    model = copy.deepcopy(base, {id(parameter): parameter for parameter in parameters})
+def make_pass(name: str, job: Job, base: Model) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Forward + backward on some tokens, giving the loss.
+
+    With ", compiled", each decoder layer is, and so is the loss wherever it is not fused.
+    """
+    parameters = dict(base.named_parameters(remove_duplicate=False))
+    model = copy.deepcopy(base, {id(parameter): parameter for parameter in parameters.values()})
+    if job.checkpoint:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     _CHANGES[name.removesuffix(", compiled")](model)
+    for path, parameter in parameters.items():  # in case a peer has wrapped them anew
+        owner, _, attribute = path.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parameter)
     if name.endswith(", compiled"):
         for layer in model.model.layers:
-            layer.compile(fullgraph=True, dynamic=False)
+            layer.compile(dynamic=False)
+        if not isinstance(model, FusedLossPatch):
+            model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
-    def step() -> tuple[torch.Tensor, ...]:
-        loss = model(tokens, labels=tokens).loss
-        return loss.detach(), *torch.autograd.grad(loss, parameters)
+    def run(tokens: torch.Tensor) -> torch.Tensor:
+        with getattr(model, "during_step", nullcontext)():
+            loss = model(tokens, labels=tokens).loss
+            loss.backward()
+        return loss.detach()
 
-    return step
+    return run

@@ -6,21 +6,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from gpuopt.nn.fusion import fuse
-from gpuopt.quant.fused import op
+from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.device import describe
-from tests.quant.nodes import KINDS, Node, assert_same, step
+from tests.quant.nodes import KINDS, Node, assert_opcheck, assert_same, step
+from tests.watch import jobs_of, names_of
 
 BF16 = torch.bfloat16
 
 
 @pytest.fixture
-def tiled(monkeypatch):
+def tiled(monkeypatch, replanned):
     """Small matrices take the kernels that large ones do."""
-    launcher = pytest.importorskip("gpuopt.quant.fused.launcher")
-    monkeypatch.setattr(launcher, "in_one_launch", lambda *shape: False)
-    launcher._plan_copies.cache_clear()
-    yield
-    launcher._plan_copies.cache_clear()
+    monkeypatch.setattr(pytest.importorskip("gpuopt.quant.cast.config"), "in_one_launch", lambda *shape: False)
 
 
 def compare(node, x, **options):
@@ -42,10 +39,48 @@ def test_equals_separate_layers(real_device, recipe, kind):
 def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
     node = Node(recipe, **KINDS["norm, gated"] | {"widths": (67, 67)}, features=45).to(kernel_device, BF16)
     compare(node, leaf(kernel_device, 70, 45))
-    names = [launch.kernel.__name__ for launch in launches]
-    assert names.count("fused_rows_kernel") == names.count("fused_copies_kernel") == 2
-    assert names.count("fused_scales_kernel") == (2 if recipe == "mxfp8-folded" else 0)
-    assert names.count("activation_kernel") == names.count("rms_norm_kernel") == 1  # by the separate layers
+    jobs, scans = (
+        [job for launch in jobs_of(launches, kernel) for job in launch] for kernel in ("cast_kernel", "scan_kernel")
+    )
+    assert jobs.count("rows+") == jobs.count("tiles+") == 2
+    assert scans.count("tiles+") == (2 if recipe == "mxfp8-folded" else 0)
+    assert names_of(launches).count("activation") == names_of(launches).count("rms_norm") == 1  # by the separate layers
+
+
+def test_projections_share_their_launches(kernel_device, tiled, launches):
+    node = Node("mxfp8-folded", **KINDS["norm, projections"], bias=False).to(kernel_device, BF16)
+    step(node, node, leaf(kernel_device, 70, 80))
+    weights, backward = ["tiles"] * 3, ["tiles"] * 3 + ["tiles+"]
+    assert jobs_of(launches) == [["rows+", "clear"], weights, ["clear"], backward]
+    assert jobs_of(launches, "scan_kernel") == [weights, backward]
+
+
+@pytest.mark.parametrize(("features", "widths"), [(1024, (2048, 520, 1024)), (512, (512, 128, 128))])
+def test_projections_share_their_matmuls_on_hopper(cuda, features, widths, launches):
+    if not describe(cuda).gluon:
+        pytest.skip("only Hopper's kernel takes several products")
+    node = Node("mxfp8", norm={}, widths=widths, features=features, bias=False).to(cuda, BF16)
+    x = leaf(cuda, 8200, features)
+    step(node, node, x)
+    assert [launch.constants["PRODUCTS"] for launch in launches if "PRODUCTS" in launch.constants] == [3, 3, 3]
+    compare(node, x)
+
+
+@pytest.mark.parametrize("kind", ["projections", "norm, gated"])
+@pytest.mark.parametrize("skipped", [1, 4])
+def test_saved_tensors_may_come_back_at_any_alignment(device, recipe, kind, skipped):
+    def shifted(tensor):
+        count = max(skipped // tensor.itemsize, 1)
+        return tensor.new_empty(tensor.numel() + count)[count:].view(tensor.shape).copy_(tensor)
+
+    if device.type == "cpu" and describe(device).has_kernels and (skipped, recipe) != (4, "mxfp8-folded"):
+        pytest.skip("the interpreter has no alignment")
+    sizes = dict(features=1024, widths=(2048, 2048)) if device.type == "cuda" else {}  # for the kernels that use TMA
+    node = Node(recipe, **KINDS[kind] | sizes).to(device, BF16)
+    x = leaf(device, *((2100, 1024) if sizes else (40, 80)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, shifted):
+        found = step(node, node, x)
+    assert_same(found, step(node, node, x))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +90,7 @@ def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
         ("relu", torch.float32, {"round_before_weight": True}),
     ],
 )
-def test_other_producers_on_odd_shapes(device, activation, dtype, norm, tiled):
+def test_other_prologues_on_odd_shapes(device, activation, dtype, norm, tiled):
     node = Node("mxfp8-folded", activation, norm, widths=(33,), features=20).to(device, dtype)
     compare(node, leaf(device, 20, 9, dtype=dtype).T)
 
@@ -107,9 +142,9 @@ def test_any_one_gradient_alone(kind):
 def test_frozen_weights_make_no_column_copy(device, tiled, launches):
     node = Node("mxfp8-folded", **KINDS["norm, gated"], bias=False).to(device, BF16).requires_grad_(False)
     compare(node, leaf(device, 40, 80))
-    fused = [launch.constants for launch in launches if launch.kernel.__name__ == "fused_copies_kernel"]
-    assert all(constants["RESULT"] is None and constants["COLUMNS"] is None for constants in fused)
-    assert len(fused) == describe(device).has_kernels
+    jobs = [job for launch in launches for job in launch.constants.get("JOBS", ()) if job.prologue]
+    assert all(columns is None for job in jobs for _, columns in job.encodings)
+    assert len(jobs) == 4 * describe(device).has_kernels  # two in forward; the activation's scan and cast in backward
 
 
 def test_an_unused_output_gives_its_layer_no_gradient():
@@ -192,22 +227,13 @@ def test_cuda_graph(cuda):
 
 
 @pytest.mark.parametrize("kind", ["projections", "norm, gated"])
-def test_opcheck(real_device, kind, monkeypatch):
-    node, calls, ops = Node("mxfp8", **KINDS[kind]).to(real_device), [], (op.forward_op, op.backward_op)
-    for name, real in zip(("forward_op", "backward_op"), ops, strict=True):
-        monkeypatch.setattr(op, name, lambda *args, real=real: calls.append(args) or real(*args))
-    monkeypatch.setattr(op, "is_plain_eager", lambda *_: False)
-    step(node, node, leaf(real_device, 2, 17, 80, dtype=torch.float32))
-    monkeypatch.undo()
-    torch.library.opcheck(ops[0], calls[0])
-    detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, calls[1])
-    torch.library.opcheck(ops[1], detached)
+def test_opcheck(real_device, kind):
+    node = Node("mxfp8", **KINDS[kind]).to(real_device)
+    assert_opcheck(lambda: step(node, node, leaf(real_device, 2, 17, 80, dtype=torch.float32)))
 
 
 def test_flops_are_those_of_the_products():
-    node = Node("mxfp8", **KINDS["plain"]).to(BF16)
+    layers = [layer._projection() for layer in Node("mxfp8", **KINDS["plain"]).to(BF16).layers]
     with FlopCounterMode(display=False) as counter:
-        layers = [op.Layer(layer.weight, layer.bias) for layer in node.layers]
-        plan = op.Plan(node.layers[0].recipe, BF16, None, "gelu")
-        op.fused(leaf("cpu", 10, 80).detach(), None, layers, plan, [False] * 2)[0].sum().backward()
+        try_fused(leaf("cpu", 10, 80).detach(), layers, "gelu")[0].sum().backward()
     assert counter.get_total_flops() == 2 * 10 * (2 * 80 * 104 + 3 * 104 * 48)

@@ -1,0 +1,92 @@
+"""Choosing how a matrix is cast, and in what tiles."""
+
+from dataclasses import dataclass
+
+from gpuopt.ops.rows import whole_rows
+from gpuopt.quant.cast.blocks import Share
+from gpuopt.quant.cast.request import Norm
+from gpuopt.quant.formats import FLOAT
+from gpuopt.quant.operand import Encoding
+from gpuopt.runtime.launch import Tile
+
+
+@dataclass(frozen=True)
+class ScanConfig(Tile):
+    turns: int = 1  # tiles that a program takes, one below the other
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class CastConfig(Tile):
+    run: int = 1  # adjacent rows that a thread holds
+
+
+@dataclass(frozen=True)
+class StripsConfig(Tile):
+    """The tile is a step along a strip of rows. This is one along a strip of columns."""
+
+    column_height: int = 512
+    column_width: int = 16
+
+
+@dataclass(frozen=True)
+class BlocksConfig(Tile):
+    """A thread holds `along` elements of a contiguous line, or `across` elements of `lines` adjacent strided ones."""
+
+    along: int = 16
+    across: int = 16
+    lines: int = 4
+
+    def shares(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Share, ...]:
+        """For the rows, and for the columns."""
+        whole = min(shape) > 0 and shape[0] % self.height == 0 and shape[1] % self.width == 0
+        return tuple(
+            Share(self.across, self.lines, whole) if step == 1 else Share(self.along, None, whole) for step in strides
+        )
+
+
+STRIPS = StripsConfig(8, 1024, warps=8)
+CLEAR = Tile(1024, 1, warps=4)
+FOLD_SCALES = Tile(32, 128, warps=4)
+
+
+def in_one_launch(height: int, width: int) -> bool:
+    """Whether a folded cast is so small that strips of whole lines take the device no longer than tiles do."""
+    return height * width <= 2**22 and height <= 2048 and width <= 4096
+
+
+def choose_rows(width: int) -> Tile:
+    return Tile(*whole_rows(max(width, 32), 2048, per_thread=32))
+
+
+def choose_scan(encoding: Encoding, prologue: Norm | str | None) -> Tile | None:
+    """None where no scale spans more than a block. An activation's program is one warp, whose rows need no barrier."""
+    if not encoding.folded:
+        return BlocksConfig(64, 256, warps=8) if encoding.header else None
+    if isinstance(prologue, str):
+        return ScanConfig(2, 256, warps=1, turns=32, stages=3)
+    return ScanConfig(*((64, 128) if prologue is None else (32, 128)), 2, 168, turns=1 if prologue is None else 4)
+
+
+def choose_cast(encoding: Encoding, prologue: Norm | str | None, row_major: bool, packed: bool) -> Tile:
+    """`packed` says that the source stays two elements to a register until it is scaled, and so needs fewer."""
+    if encoding.format.scale is FLOAT:
+        return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)
+    if encoding.format.is_fp4 and encoding.for_matmul and encoding.format.lines == 1:
+        # 64 rows fill a sector of a column's codes. The Hadamard transform and the noise want 32 elements in a thread.
+        registers = 128 if not packed else 96 if encoding.stochastic else 80
+        return BlocksConfig(64, 128, warps=4, registers=registers, along=32, across=32, lines=2)
+    if encoding.format.has_tensor_scale:
+        return BlocksConfig(64, 128, warps=4, registers=128)
+    if encoding.format.is_fp4:
+        return BlocksConfig(*((64, 128) if encoding.for_matmul else (32, 256)), warps=4, registers=128, along=32)
+    if encoding.folded:
+        return CastConfig(64, 64 if isinstance(prologue, str) else 128, warps=4)
+    # These stay one block tall: over shuffled rows, Triton 3.6 gets the maxima of a taller tile's blocks wrong.
+    if prologue is not None or not row_major:  # shuffling the rows would scatter the loads
+        return CastConfig(32, 64, warps=2)
+    return CastConfig(32, 64, warps=2, run=4) if encoding.for_matmul else CastConfig(32, 128, 2, registers=128, run=8)
+
+
+def choose_expand(source: Encoding) -> Tile:
+    return Tile(16, 512, warps=4) if source.format.is_fp4 else Tile(8, 256, warps=4)

@@ -1,0 +1,68 @@
+"""Device functions for the tile that a cast reads: of a matrix, or of a norm's or an activation's results.
+
+Each result is first rounded to the dtype that it would have been stored in, so the copies are those that the separate
+kernels would make. The sources are a `Cast`'s x and its two others. Matrices among them share their strides.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from gpuopt.ops.activation.formulas import activate, activate_backward
+from gpuopt.ops.maths import as_stored
+from gpuopt.ops.norm.kernels import normalize, rstd_of
+from gpuopt.runtime.tiles import inside, load_tile
+
+
+@dataclass(frozen=True)
+class Prologue:
+    activation: str | None  # None for a norm
+    in_float32: bool  # its results are; otherwise they have the dtype of x
+    offset: float = 0.0
+    round_first: bool = False
+
+
+@triton.jit
+def _rounded(values: tl.tensor, x: tl.tensor, PROLOGUE: tl.constexpr) -> tl.tensor:
+    if not PROLOGUE.in_float32:
+        values = as_stored(values, x.dtype.element_ty)
+    return values
+
+
+@triton.jit
+def read_tiles(
+    sources: tl.tuple, rows: tl.tensor, columns: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr, eps: tl.tensor
+) -> tl.tuple:
+    """The result, x's gradient and the factor's, in float32. A gradient that there is none of means nothing.
+
+    Given `eps`, the rows are whole, and a norm writes its rstd in place of reading it.
+    """
+    PROLOGUE: tl.constexpr = JOB.prologue
+    x, factor, third = sources
+    height, width, strides = matrix[0], matrix[1], matrix[2:4]
+    present = inside(rows, columns, height, width)
+    tile = load_tile(x, strides, rows, columns, present)
+    result, dx, dfactor = tile, tile, tile
+    if PROLOGUE is not None:
+        KIND: tl.constexpr = PROLOGUE.activation
+        PRECISE: tl.constexpr = PROLOGUE.in_float32
+        OFFSET: tl.constexpr = PROLOGUE.offset
+        ROUND_FIRST: tl.constexpr = PROLOGUE.round_first
+        if KIND is None:
+            if eps is None:
+                rstd, along = tl.load(third + rows, rows < height, 0.0), columns
+            else:
+                rstd, along = rstd_of(tile * tile, width, eps), columns[None, :]
+                tl.store(third + rows, rstd, rows < height)
+            result = normalize(tile, rstd, factor, along, width, x.dtype.element_ty, OFFSET, ROUND_FIRST)
+        else:
+            up = 1.0 if factor is None else load_tile(factor, strides, rows, columns, present)
+            activated = activate(tile, KIND, PRECISE)
+            result = activated * up
+            if third is not None:
+                dy = load_tile(third, strides, rows, columns, present)
+                dx = _rounded(activate_backward(dy * up, tile, KIND, PRECISE), x, PROLOGUE)
+                dfactor = _rounded(dy * activated, x, PROLOGUE)
+        result = _rounded(result, x, PROLOGUE)
+    return result, dx, dfactor

@@ -1,0 +1,58 @@
+"""What a cast is asked for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gpuopt.quant.operand import Encoding, Operand
+
+Tensor = torch.Tensor
+
+
+class Norm(NamedTuple):
+    """An RMSNorm over the last dimension, as `rms_norm` takes it. Its result has `dtype`."""
+
+    dtype: torch.dtype
+    eps: float
+    offset: float
+    round_first: bool
+
+
+class Copies(NamedTuple):
+    """Room for what is wanted of a matrix, and the seed of any stochastic rounding."""
+
+    rows: Operand | None = None
+    columns: Operand | None = None
+    sums: Tensor | None = None  # of each column
+    seed: Tensor | None = None
+
+    @property
+    def encodings(self) -> tuple[Encoding | None, Encoding | None]:
+        return self.rows and self.rows.encoding, self.columns and self.columns.encoding
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.rows is not None or self.columns is not None or self.sums is not None
+
+
+class Cast(NamedTuple):
+    """Write the `targets` of matrix x, or of what a prologue makes of it without that being stored.
+
+    prologue        others                 targets
+    None            none                   of x
+    a Norm          its weight, rstd       of its result: rows, which also writes rstd, or columns, which reads it
+    an activation   any factor, any dy     of its result times the factor; then, given dy, of dx and of any dfactor
+    """
+
+    x: Tensor
+    targets: tuple[Copies, ...]
+    prologue: Norm | str | None = None
+    others: tuple[Tensor | None, ...] = (None, None)
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return [encoding for target in self.targets for encoding in target.encodings if encoding is not None]
+
+
+Step = Cast | Callable[[], object]

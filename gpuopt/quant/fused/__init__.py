@@ -1,1 +1,0 @@
-"""One autograd node for an optional RMSNorm, several Linears that read it, and an optional activation and Linear."""

@@ -1,0 +1,222 @@
+"""The node's forward and backward, as casts and products of the tensors that `spec.py` names. No autograd here.
+
+Y  = X W^T    X rows,     W rows
+dX = dY W     dY rows,    W columns
+dW = dY^T X   dY columns, X columns
+
+The result of a norm or an activation is never saved. Backward makes its column copy from the prologue's inputs, which
+it needs anyway.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from gpuopt.ops.norm import op as norms
+from gpuopt.quant.cast import expand, run_steps
+from gpuopt.quant.cast.request import Cast, Copies, Norm, Step
+from gpuopt.quant.linear.encodings import Stages, choose_encodings
+from gpuopt.quant.linear.spec import Gradients, Spec
+from gpuopt.quant.matmul import matmul
+from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
+from gpuopt.quant.recipe import Recipe
+from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.memory import as_matrix, empty
+from gpuopt.runtime.plan import Tensors, planned
+from gpuopt.runtime.recording import compute
+
+Tensor = torch.Tensor
+Lines = Operand | Tensor  # a copy, or for a high-precision product the matrix whose rows it reduces along
+Term = tuple[Lines, Lines, Tensor, Tensor | None]  # as in a `Product`
+
+
+def _room(matrix: Tensor, stages: Stages, columns: bool) -> Lines:
+    """For a copy that is multiplied at once."""
+    if stages.cast is None:
+        return matrix.t() if columns else matrix
+    return allocate(matrix, stages.cast, columns=columns)
+
+
+def _copies(rows: Lines | None, columns: Lines | None, *others: Tensor | None) -> Copies:
+    """Those of the two that are to be quantized."""
+    rows, columns = (lines if isinstance(lines, Operand) else None for lines in (rows, columns))
+    return Copies(rows, columns, *others)
+
+
+def _high_precision(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, precision: torch.dtype) -> None:
+    """As nn.Linear computes it."""
+    product = F.linear(a.to(precision), b.to(precision), None if bias is None else bias.to(precision))
+    out.copy_(product.view(out.shape))
+
+
+def _multiply(device: Device, terms: Sequence[Term], left: Stages, right: Stages, precision: torch.dtype) -> None:
+    if left.read is None or right.read is None:
+        for term in terms:
+            compute(_high_precision, *term, precision)
+        return
+    readable = lru_cache(2)(partial(expand, device))  # an operand that they share is expanded once
+    matmul(device, (Product(readable(t[0], left.read), readable(t[1], right.read), *t[2:]) for t in terms))
+
+
+def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
+    (spec, copied), x = options, tensors["x"]
+    encodings, tokens = choose_encodings(device, spec.recipe), (math.prod(x.shape[:-1]),)
+    made = {"rstd": empty(x, tokens, torch.float32)} if spec.norm is not None else {}
+    for index in range(spec.projections):
+        leading = x.shape[:-1] if index in spec.results else tokens
+        made[f"{index}.y"] = empty(x, (*leading, tensors[f"{index}.weight"].shape[0]), spec.dtype)
+    for name in copied:
+        stored = (encodings.x_columns if name == "x" else encodings.w_columns).stored
+        assert stored is not None
+        made |= name_copy(f"{name}.columns", allocate(tensors[name], stored, columns=True))
+    return {name: made[name] for name in spec.made(copied)}
+
+
+@planned
+def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
+    """`options` are the spec, and the tensors to make a column copy of."""
+    spec, made = options[0], allocate_forward(device, options, tensors)
+    encodings, steps = choose_encodings(device, spec.recipe), list[Step]()
+
+    def project(
+        indices: Iterable[int], x: Tensor, columns: Operand | None, prologue: Norm | str | None, *others: Any
+    ) -> None:
+        rows, casts, terms = _room(x, encodings.x_rows, False), [], []
+        for index in indices:
+            weight = tensors[name := f"{index}.weight"]
+            w_rows: Lines | None = find_copy(tensors, f"{name}.rows", encodings.w_rows.stored)
+            if w_rows is None:
+                w_rows = _room(weight, encodings.w_rows, False)
+                w_columns = find_copy(made, f"{name}.columns", encodings.w_columns.stored)
+                casts.append(Cast(weight, (_copies(w_rows, w_columns),)))
+            terms.append((rows, w_rows, made[f"{index}.y"], tensors.get(f"{index}.bias")))
+        # A prologue needs no scan, so it goes first. A plain input goes last, which a shared scan reads first.
+        casts.insert(len(casts) if prologue is None else 0, Cast(x, (_copies(rows, columns),), prologue, others))
+        steps.extend([*casts, partial(_multiply, device, terms, encodings.x_rows, encodings.w_rows, spec.dtype)])
+
+    x, columns = as_matrix(tensors["x"]), find_copy(made, "x.columns", encodings.x_columns.stored)
+    project(spec.readers, x, columns, spec.norm, tensors.get("norm.weight"), made.get("rstd"))
+    if spec.activation is not None:
+        project(spec.results, made["0.y"], None, spec.activation, made["1.y"] if 1 in spec.readers else None, None)
+    run_steps(device, steps)
+    return made
+
+
+def _any_dy(tensors: Tensors) -> Tensor:
+    return next(tensor for name, tensor in tensors.items() if name.endswith(".dy"))
+
+
+def allocate_backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) -> Tensors:
+    (features, dtypes), dy = options[1], _any_dy(tensors)
+    shapes = {"x": (*dy.shape[:-1], features[0][1]), "norm.weight": features[0][1:]}
+    for index, shape in enumerate(features):
+        shapes |= {f"{index}.weight": shape, f"{index}.bias": shape[:1]}
+    return {name: empty(dy, shapes[name], dtype) for name, dtype in dtypes}
+
+
+class _Backward:
+    """Lists a backward's steps."""
+
+    def __init__(self, device: Device, spec: Spec, tensors: Tensors, grads: Tensors) -> None:
+        self.device, self.spec, self.tensors, self.grads = device, spec, tensors, grads
+        self.encodings, self.precision = choose_encodings(device, spec.recipe), _any_dy(tensors).dtype
+        self.steps: list[Step] = []
+        self.dy_rows: dict[int, Lines] = {}
+        self.dy_columns: dict[int, Lines] = {}
+
+    def dy_copies(self, index: int, like: Tensor) -> Copies:
+        if self.spec.passes_on(index, self.grads):
+            self.dy_rows[index] = _room(like, self.encodings.dy_rows, False)
+        if f"{index}.weight" in self.grads:
+            self.dy_columns[index] = _room(like, self.encodings.dy_columns, True)
+        rest = self.grads.get(f"{index}.bias"), self.tensors.get(f"{index}.seed")
+        return _copies(self.dy_rows.get(index), self.dy_columns.get(index), *rest)
+
+    def cast_dys(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            dy = as_matrix(self.tensors[f"{index}.dy"])
+            self.steps.append(Cast(dy, (self.dy_copies(index, dy),)))
+
+    def columns(self, name: str, stages: Stages, *prologue: Any) -> Lines:
+        """The column copy that was saved, or else one that a new step makes."""
+        columns: Lines | None = find_copy(self.tensors, f"{name}.columns", stages.stored)
+        if columns is None:
+            matrix = as_matrix(self.tensors[name])
+            columns = _room(matrix, stages, True)
+            self.steps.append(Cast(matrix, (_copies(None, columns),), *prologue))
+        return columns
+
+    def input_grads(self, outs: dict[int, Tensor]) -> None:
+        left, right = self.encodings.dy_rows, self.encodings.w_columns
+        terms = [(self.dy_rows[i], self.columns(f"{i}.weight", right), out, None) for i, out in outs.items()]
+        self.steps.append(partial(_multiply, self.device, terms, left, right, self.precision))
+
+    def weight_grads(self, indices: Iterable[int], inputs: Lines) -> None:
+        terms = [(self.dy_columns[i], inputs, self.grads[f"{i}.weight"], None) for i in indices if i in self.dy_columns]
+        left, right = self.encodings.dy_columns, self.encodings.x_columns
+        self.steps.append(partial(_multiply, self.device, terms, left, right, self.precision))
+
+    def through_activation(self) -> None:
+        """The last projection's gradients, and the copies of the others' dY."""
+        spec, gate, down = self.spec, self.tensors["0.y"], self.spec.results[0]
+        self.cast_dys(spec.results)
+        dhidden, hidden, targets = None, None, []
+        if down in self.dy_rows:
+            dhidden = empty(gate, gate.shape, spec.dtype)
+            self.input_grads({down: dhidden})
+            targets = [self.dy_copies(index, gate) for index in spec.readers]
+        if down in self.dy_columns:
+            hidden = _room(gate, self.encodings.x_columns, True)
+        others = self.tensors.get("1.y"), dhidden
+        self.steps.append(Cast(gate, (_copies(None, hidden), *targets), spec.activation, others))
+        if hidden is not None:
+            self.weight_grads(spec.results, hidden)
+
+    def through_readers(self, indices: Sequence[int], shape: tuple[int, int]) -> None:
+        """The gradients of the input, of any norm and of these projections, whose dY has been cast."""
+        norm, tensors, grads, like = self.spec.norm, self.tensors, self.grads, _any_dy(self.tensors)
+        others, trains = (tensors.get("norm.weight"), tensors.get("rstd")), self.spec.trains_reader(grads)
+        inputs = self.columns("x", self.encodings.x_columns, norm, others) if trains else None
+        if self.spec.passes_on(0, grads):
+            parts = {index: empty(like, shape, grads["x"].dtype if norm is None else norm.dtype) for index in indices}
+            if norm is None:
+                parts[indices[-1]] = grads["x"].reshape(shape)
+            self.input_grads(parts)
+            total, *more = reversed(parts.values())  # the order in which autograd would add up separate layers
+            if norm is None:
+                self.steps += [partial(compute, Tensor.add_, total, part) for part in more]
+            else:
+                dx = grads["x"] if "x" in grads else empty(like, shape, tensors["x"].dtype)
+                run = partial(norms.backend(self.device).backward, self.device, shape, norm.offset, norm.round_first)
+                self.steps.append(partial(run, total, None, tensors["x"], *others, dx, grads.get("norm.weight"), more))
+        if inputs is not None:
+            self.weight_grads(indices, inputs)
+
+
+@planned
+def backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) -> Tensors:
+    """From what was saved and the dY of some results. The parameters of a result that has none get no gradient."""
+    spec, grads = options[0], allocate_backward(device, options, tensors)
+    listing, readers = _Backward(device, spec, tensors, grads), list(spec.readers)
+    if spec.activation is None:
+        readers = [index for index in readers if f"{index}.dy" in tensors]
+        listing.cast_dys(readers)
+    else:
+        listing.through_activation()
+    listing.through_readers(readers, (math.prod(_any_dy(tensors).shape[:-1]), options[1].features[0][1]))
+    run_steps(device, listing.steps)
+    return grads
+
+
+def compute_product(name: str, recipe: Recipe, a: Tensor, b: Tensor, seed: Tensor) -> Tensor:
+    """a b^T in float32, as training computes the product of this name."""
+    device, spec = describe(a.device), Spec(recipe, torch.float32)
+    if name == "forward":
+        return forward(device, (spec, ()), {"x": a, "0.weight": b})["0.y"]
+    dy, other, wanted = (a, "0.weight", "x") if name == "input_grad" else (a.T, "x", "0.weight")
+    gradients = Gradients(((dy.shape[1], len(b)),), ((wanted, torch.float32),))
+    return backward(device, (spec, gradients), {"0.dy": dy, other: b.T, "0.seed": seed})[wanted]
