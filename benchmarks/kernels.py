@@ -10,8 +10,8 @@ import torch
 import gpuopt
 from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, random_matrix
 from gpuopt.quant.cast import cast, draw_seed, reference
+from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import FORMATS
-from gpuopt.quant.linear.encodings import choose_encodings
 from gpuopt.quant.matmul import matmul
 from gpuopt.quant.operand import Encoding, Operand, Product, name_copy
 from gpuopt.quant.recipe import RECIPES

@@ -13,10 +13,10 @@ import gpuopt
 from gpuopt.quant import bitnet
 from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
+from gpuopt.quant.dispatch import choose_path, describe_paths
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import PACKINGS
 from gpuopt.quant.linear.passes import compute_product
-from gpuopt.quant.path import choose_path, describe_paths
 from gpuopt.quant.recipe import PRODUCTS, RECIPES, Recipe
 from gpuopt.runtime.compat import HAS_TRITON, slowdowns
 from gpuopt.runtime.device import describe

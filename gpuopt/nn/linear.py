@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.linear.function import checked_linear
 from gpuopt.quant.linear.node import Projection, quantize_weight
-from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
 from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.device import describe

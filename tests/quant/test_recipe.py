@@ -4,8 +4,8 @@ import itertools
 import pytest
 
 from gpuopt import Recipe
+from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.formats import FORMATS
-from gpuopt.quant.path import describe_paths
 from gpuopt.quant.recipe import RECIPES, from_text, to_text
 from gpuopt.runtime.device import Device
 

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from gpuopt.quant.cast import cast, expand, reference, rules
+from gpuopt.quant.dispatch import Stages, choose_encodings, choose_path
 from gpuopt.quant.formats import FORMATS, MX
-from gpuopt.quant.linear.encodings import Stages, choose_encodings
 from gpuopt.quant.linear.passes import compute_product
 from gpuopt.quant.operand import tensor_scale
-from gpuopt.quant.path import choose_path
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import describe
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gpuopt.quant.path import Path
+from gpuopt.quant.dispatch import Path
 from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.memory import empty
 

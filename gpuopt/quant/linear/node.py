@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.quant.cast import cast, draw_seed
-from gpuopt.quant.linear.encodings import choose_encodings
+from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.linear.op import run_node
 from gpuopt.quant.linear.spec import Spec
 from gpuopt.quant.operand import name_copy

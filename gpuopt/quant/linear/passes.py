@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from gpuopt.ops.norm import op as norms
 from gpuopt.quant.cast import expand, run_steps
 from gpuopt.quant.cast.request import Cast, Copies, Norm, Step
-from gpuopt.quant.linear.encodings import Stages, choose_encodings
+from gpuopt.quant.dispatch import Stages, choose_encodings
 from gpuopt.quant.linear.spec import Gradients, Spec
 from gpuopt.quant.matmul import matmul
 from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
