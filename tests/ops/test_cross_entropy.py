@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from gpuopt.ops.cross_entropy import sweep
+from gpuopt.ops.cross_entropy import reference, sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from tests.ops.cases import evaluate, leaves_of
@@ -76,7 +76,7 @@ def test_a_class_can_be_the_ignored_index(device):
 def test_any_shape_of_vocabulary(device, classes, monkeypatch):
     if device.type == "cpu":  # the interpreter takes minutes over matmuls this wide
         monkeypatch.setattr(sweep, "multiply", lambda _, a, b, out, bias=None: out.copy_(a.float() @ b.float()))
-        monkeypatch.setattr(sweep.launcher, "rescale", sweep.reference.rescale)
+        monkeypatch.setattr("gpuopt.ops.cross_entropy.launcher.rescale", reference.rescale)
     # A row of dx hangs on how one value rounds, so a few wide rows would compare luck.
     inputs, target = problem(device, *((3, 2) if device.type == "cpu" else (64, 32)), classes)
     assert_loss(inputs[:2], target)

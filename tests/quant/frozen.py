@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import torch
 
-from gpuopt.quant.frozen import op
+from gpuopt.quant.frozen import op, reference
 from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.quant.frozen.pack import pack
@@ -36,7 +36,7 @@ def random_parts(format, out_features, in_features, device):
 def dequantized(format, packed, shape):
     """By the reference, whatever tier the test is in."""
     parts = [None if part is None else part.cpu() for part in packed]
-    with patch.object(op, "_backend", lambda device: op.reference):
+    with patch.object(op, "backend", lambda device: reference):
         return op.weight(parts, format, list(shape), torch.float32).to(packed.codes.device)
 
 

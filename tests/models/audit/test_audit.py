@@ -69,9 +69,9 @@ def test_nvfp4_clips_where_a_scale_rounds_down(real_device):
 def test_tiles_change_no_figure(real_device, monkeypatch, name):
     x, weight, _, dy = problem(real_device, 140, 160, 130)
     x[3, 5] = 2.0**17
-    whole, sizes, multiply = audit_one(x, weight, dy, name), [], measure._multiply
+    whole, sizes, multiply = audit_one(x, weight, dy, name), [], measure.compute_product
     monkeypatch.setattr(measure, "TILE_ELEMENTS", 1)
-    monkeypatch.setattr(measure, "_multiply", lambda *a: sizes.extend(map(len, a[1:3])) or multiply(*a))
+    monkeypatch.setattr(measure, "compute_product", lambda *a: sizes.extend(map(len, a[2:4])) or multiply(*a))
     tiled = audit_one(x, weight, dy, name)
     assert max(sizes) == (160 if name == "nvfp4" else 128)
     noise = 1e-3 if uses_fp8_cores(real_device) else 1e-6
