@@ -53,6 +53,11 @@ def correct_low_precision():
         product = scaled(a.data, a.dtype.scalar, a_scale) @ scaled(b.data.T, b.dtype.scalar, b_scale).T
         return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
 
+    def masked_load(self, pointers, mask, *rest, load=interpreter.InterpreterBuilder.create_masked_load, **named):
+        """Triton 3.9 spreads a scalar mask in the dtype of what was compared."""
+        return load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest, **named)
+
+    interpreter.InterpreterBuilder.create_masked_load = masked_load
     interpreter.InterpreterBuilder.create_dot_scaled = dot_scaled
     libdevice.exp = lambda x: tl.exp(x)
     interpreter._convert_float = convert

@@ -60,8 +60,9 @@ class Quantized(nn.Module):
     def _projection(self) -> Projection:
         if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):
             self._drop_copies()
-        copies = self._copies.parts if self._copies is not None and self._copies.weight is self.weight else None
-        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, copies)
+        copies = self._copies  # a trace would keep them as constants
+        parts = None if copies is None or copies.weight is not self.weight or torch.jit.is_tracing() else copies.parts
+        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, parts)
 
     def _can_keep_copies(self) -> bool:
         weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call

@@ -177,7 +177,8 @@ def direct_launcher(compiled: Any) -> Callable[[int, Sequence[Any], Sequence[Any
             for (place, descriptor), encoded in zip(described, metadata, strict=True)
         ][::-1]
 
-        def direct(stream: int, addresses: Sequence[Any]) -> None:
+        # From Triton 3.9 a kernel is unloaded once it is collected, and a second thread can drop it from the cache.
+        def direct(stream: int, addresses: Sequence[Any], kept_loaded: Any = compiled) -> None:
             arguments = [*addresses, *scalars, *constants]
             for place, encoding, sizes in maps:
                 arguments[place : place + 1] = _tensor_map(arguments[place], encoding), *sizes

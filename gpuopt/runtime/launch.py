@@ -42,11 +42,11 @@ class Tile:
         return dict(others, HEIGHT=self.height, WIDTH=self.width, num_warps=self.warps, maxnreg=self.registers)
 
 
-def _specialization(scalar: Any) -> Any:
+def _specialization(scalar: Any, only_type: bool = False) -> Any:
     """All that Triton compiles into a kernel of a scalar's value."""
-    if isinstance(scalar, tuple):
-        return tuple(map(_specialization, scalar))
-    return (scalar == 1, scalar % 16 == 0, abs(scalar) < 2**31) if type(scalar) is int else type(scalar)
+    if type(scalar) is int:
+        return abs(scalar) < 2**31, only_type or (scalar == 1, scalar % 16 == 0)
+    return tuple([_specialization(item) for item in scalar]) if isinstance(scalar, tuple) else type(scalar)
 
 
 _binders: dict[Hashable, Any] = {}  # for each kernel that has been compiled, so that a new shape need not ask Triton
@@ -102,7 +102,9 @@ class Launch:
 
     def _key(self, tensors: tuple[Any, ...], gpu: int) -> Hashable:
         dtypes, tiles = map_leaves(attrgetter("dtype"), tensors), [d and (d.dtype, d.tile) for d in self.descriptors]
-        return self.kernel.fn, gpu, dtypes, *tiles, _specialization(tuple(self.scalars)), *self.constants.items()
+        only_types = [name in self.kernel.do_not_specialize for name in self.kernel.arg_names[len(tensors) :]]
+        scalars = map(_specialization, self.scalars, only_types)
+        return self.kernel.fn, gpu, dtypes, *tiles, *scalars, *self.constants.items()
 
     def _through_triton(self, arguments: Sequence[Any]) -> Any:
         return self.kernel[(self.programs,)](*arguments, *self.scalars, enable_fp_fusion=True, **self.constants)

@@ -21,7 +21,7 @@ from gpuopt.runtime.recording import Buffer, Memory, leaves, map_leaves, recordi
 Tensors = dict[str, torch.Tensor]
 Function = Callable[[Device, Any, Tensors], Tensors]
 
-PLANS_KEPT = 512  # for each function. A layout that has dropped out is recorded again, not compiled again
+PLANS_KEPT = 1024  # for each function. A layout that has dropped out is recorded again, not compiled again
 _SMALL = 2**20  # bytes
 _PART_ALIGNMENT = 512  # that of PyTorch's own allocations
 
@@ -102,6 +102,8 @@ class Plan:
     def _tensor(self, tensors: list[torch.Tensor], buffer: Buffer) -> torch.Tensor:
         slot, offset = self._homes[buffer.memory]
         home = tensors[slot]
+        if home.numel() > 0 == home.untyped_storage().nbytes():  # `set_` would give it new memory
+            raise RuntimeError(f"tensors must have memory; got one of shape {list(home.shape)} that has been freed")
         start = (home.storage_offset() * home.itemsize + offset + buffer.offset) // buffer.itemsize
         return home.new_empty(0, dtype=buffer.dtype).set_(home.untyped_storage(), start, buffer.shape, buffer.stride())
 

@@ -31,14 +31,14 @@ def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
     for argument in arguments:
         if type(argument) is tuple:
             yield from leaves(argument)
-        elif isinstance(argument, Buffer | torch.Tensor):
+        elif argument is not None and isinstance(argument, (Buffer, torch.Tensor)):
             yield argument
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is tuple:
-        return tuple([map_leaves(function, item) for item in value])
-    return function(value) if isinstance(value, Buffer | torch.Tensor) else value
+        return tuple([None if item is None else map_leaves(function, item) for item in value])
+    return function(value) if isinstance(value, (Buffer, torch.Tensor)) else value
 
 
 @dataclass(eq=False)

@@ -74,7 +74,8 @@ def multiply_copies(device, terms, dtype):
             a, b = find_copy(tensors, f"a{index}", a.encoding), find_copy(tensors, f"b{index}", b.encoding)
             outs[index] = empty(a.data, (a.data.shape[0], b.data.shape[0]), dtype)
             products.append(Product(a, b, outs[index], tensors.get(f"bias{index}")))
-        matmul(device, products)
+        for group in [products] if device.has_fp8 else [[product] for product in products]:
+            matmul(device, group)
         return outs
 
     tensors = {}

@@ -47,12 +47,22 @@ def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
     assert names_of(launches).count("activation") == names_of(launches).count("rms_norm") == 1  # by the separate layers
 
 
-def test_projections_share_their_launches(kernel_device, tiled, launches):
+def test_projections_share_their_launches(kernel_device, tiled, launches, monkeypatch):
+    if not describe(kernel_device).has_fp8:
+        pytest.skip("decoded products go in turn")
+    monkeypatch.setattr("gpuopt.quant.linear.passes.can_share", lambda *_: True)
     node = Node("mxfp8-folded", **KINDS["norm, projections"], bias=False).to(kernel_device, BF16)
-    step(node, node, leaf(kernel_device, 70, 80))
+    found = step(node, node, x := leaf(kernel_device, 70, 80))
     weights, backward = ["tiles"] * 3, ["tiles"] * 3 + ["tiles+"]
     assert jobs_of(launches) == [["rows+", "clear"], weights, ["clear"], backward]
     assert jobs_of(launches, "scan_kernel") == [weights, backward]
+    assert_same(found, step(node, node.one_by_one, x), bits=False)
+
+
+def test_products_that_cannot_share_a_launch_cast_their_weights_in_turn(kernel_device, launches):
+    with torch.no_grad():
+        Node("fp8-block", bias=False).to(kernel_device, BF16)(leaf(kernel_device, 70, 80))
+    assert [name for name in names_of(launches) if name != "expand"] == ["cast", "tiled_matmul"] * 3
 
 
 @pytest.mark.parametrize(("features", "widths"), [(1024, (2048, 520, 1024)), (512, (512, 128, 128))])

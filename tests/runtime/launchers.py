@@ -3,6 +3,7 @@
 Run as `python -m tests.runtime.launchers`, in a process without TRITON_INTERPRET. Kernels are compiled and not run.
 """
 
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -10,10 +11,12 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 import gpuopt
+from gpuopt.nn.fusion import fuse
+from gpuopt.quant.cast.kernels import cast_kernel
 from gpuopt.runtime import compat, device, launch, plan
 from tests.offline import OfflineDriver
 
-calls = []
+calls, unloaded = [], []
 
 
 def record(*arguments):
@@ -26,7 +29,7 @@ def pretend_to_be_hopper():
         launch=record,
         build_signature_metadata=tuple,
         load_binary=lambda *_: (1, 2, 0, 0, 1024),
-        unload_module=lambda _: None,
+        unload_module=unloaded.append,
         get_device_properties=lambda _: {"max_shared_mem": 2**20},
         fill_tma_descriptor=lambda *arguments: ("map", *arguments),
         fill_tma_descriptor_tiled=lambda *arguments: ("map", *arguments),
@@ -38,19 +41,28 @@ def pretend_to_be_hopper():
     nvidia.library_dirs = list
     nvidia.PyKernelArg = lambda **_: None
     device._known[torch.device("cpu")] = device.describe_gpu(90, sms=2)
-    compat.direct_gpu, compat.current_gpu, compat._current_stream = (lambda _: 0), (lambda: 0), (lambda _: 0)
+    compat.direct_gpu, compat.current_gpu = (lambda _: 0), (lambda: 0)
     torch.cuda.set_device = lambda _: None
 
 
-def assert_matches(direct, own):
-    """Triton passes tensors where we pass addresses, and hooks, names and constants where nothing reads them."""
+def assert_matches(direct, own, is_read=True):
+    """Triton passes tensors where we pass addresses. Where nothing is read we pass None."""
     if isinstance(own, torch.Tensor):
         assert direct == own.data_ptr()
-    elif isinstance(own, list | tuple) and direct is not None:
+    elif isinstance(own, list | tuple) and (direct is not None or is_read):
         for pair in zip(direct, own, strict=True):
-            assert_matches(*pair)
+            assert_matches(*pair, is_read)
     else:
-        assert direct is None or direct == (own or 0), (direct, own)
+        assert (direct or 0) == (own or 0) or (direct is None and not is_read), (direct, own)
+
+
+def assert_same_launch(direct, own, constants):
+    """The kernel's arguments follow the launch's own, whose hooks we leave out, and end with its constants."""
+    first = 13 if compat.triton_release() < (3, 7) else 15
+    assert_matches(direct[:first], own[:first], is_read=False)
+    direct, own = (call[first:] if first == 13 else call[first] for call in (direct, own))
+    assert len(direct) == len(own)
+    assert_matches(direct[:-constants], own[:-constants])
 
 
 def main():
@@ -63,17 +75,35 @@ def main():
         return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), start // dtype.itemsize, shape, strides)
 
     compat.empty_on_gpu, plan.Plan._allocate = allocate, staticmethod(allocate)
-    layer = gpuopt.MXLinear(512, 512, dtype=torch.bfloat16)
-    x, dy = (torch.ones(2560, 512, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
-    steps = []
-    for _ in range(2):
+    layers, through_triton = (
+        [gpuopt.MXLinear(512, 512, dtype=torch.bfloat16) for _ in range(2)],
+        launch.Launch._through_triton,
+    )
+    constants = []
+
+    def note_constants(self, arguments):
+        constants.append(sum(parameter.is_constexpr for parameter in self.kernel.params))
+        return through_triton(self, arguments)
+
+    def step(x, stream):
         calls.clear()
-        used[0] = 0
-        torch.autograd.grad(layer(x), (x, *layer.parameters()), dy)
-        steps.append(list(calls))
-        launch.Launch._through_triton = None
-    for own, direct in zip(*steps, strict=True):
-        assert_matches(direct, own)
+        used[0], compat.direct_stream = 0, lambda gpu: stream
+        ys = fuse(x, None, layers)[1]
+        torch.autograd.grad(ys, (x, *layers[0].parameters(), *layers[1].parameters()), [x, x])
+        return list(calls)
+
+    launch.Launch._through_triton = note_constants
+    first, second = (torch.ones(tokens, 512, dtype=torch.bfloat16, requires_grad=True) for tokens in (2560, 2816))
+    step(first, None)
+    constants.clear()
+    direct = step(second, 0)  # a new length, whose kernels are compiled
+    assert not constants
+    for call in zip(direct, step(second, None), constants, strict=True):
+        assert_same_launch(*call)
+
+    cast_kernel.device_caches.clear()  # as when two threads have both compiled it
+    gc.collect()
+    assert not unloaded
     print(len(calls), sum("'map'" in repr(call) for call in calls))
 
 

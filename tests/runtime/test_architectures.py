@@ -83,7 +83,7 @@ def test_the_fragile_kernels_compile():
 def test_a_direct_launch_passes_what_tritons_own_does():
     if not compat.is_known_triton():
         pytest.skip("no direct launcher for this Triton")
-    assert run_module("tests.runtime.launchers") == "10 3"  # launches, and those with descriptors
+    assert run_module("tests.runtime.launchers") == "11 3"  # launches, and those with descriptors
 
 
 def kernels_of(capability):

@@ -88,3 +88,10 @@ def test_work_that_cannot_be_recorded_raises_and_ends_the_recording():
     with pytest.raises(AttributeError, match="add_"):
         plan.planned(lambda device, _, tensors: {"x": tensors["x"].add_(1)})(GPU, None, {"x": torch.ones(4)})
     assert recording.steps is None
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    x = torch.ones(2, 4)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"shape \[2, 4\] that has been freed"):
+        chain([])(GPU, 1, {"x": x})

@@ -18,11 +18,11 @@ import torch.nn.functional as F
 
 from gpuopt.ops.norm import op as norms
 from gpuopt.quant.cast import expand, run_steps
-from gpuopt.quant.cast.request import Cast, Copies, Norm, Step
+from gpuopt.quant.cast.request import Cast, Copies, Step
 from gpuopt.quant.dispatch import Stages, choose_encodings
 from gpuopt.quant.linear.spec import Gradients, Spec
-from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
+from gpuopt.quant.matmul import can_share, matmul
+from gpuopt.quant.operand import Encoding, Operand, Product, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix, empty
@@ -53,13 +53,43 @@ def _high_precision(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, prec
     out.copy_(product.view(out.shape))
 
 
-def _multiply(device: Device, terms: Sequence[Term], left: Stages, right: Stages, precision: torch.dtype) -> None:
-    if left.read is None or right.read is None:
-        for term in terms:
-            compute(_high_precision, *term, precision)
-        return
-    readable = lru_cache(2)(partial(expand, device))  # an operand that they share is expanded once
-    matmul(device, (Product(readable(t[0], left.read), readable(t[1], right.read), *t[2:]) for t in terms))
+class _Pass:
+    """Lists the steps of a forward or a backward, from its `tensors` to what it has `made` room for."""
+
+    def __init__(self, device: Device, spec: Spec, tensors: Tensors, made: Tensors, precision: torch.dtype) -> None:
+        self.device, self.spec, self.tensors, self.made, self.precision = device, spec, tensors, made, precision
+        self.encodings, self.steps = choose_encodings(device, spec.recipe), list[Step]()
+        self._expand = lru_cache(2)(partial(expand, device))  # once for an operand that products share
+
+    def multiply(self, products: Sequence[tuple[list[Cast], Term]], left: Stages, right: Stages) -> None:
+        """Each product, after its casts. Those that cannot share a launch go in turn, which takes less memory."""
+        for group in [products] if can_share(self.device, left.read) else [[product] for product in products]:
+            self.steps += [cast for casts, _ in group for cast in casts]
+            self.steps.append(partial(self._multiply, [term for _, term in group], left.read, right.read))
+
+    def _multiply(self, terms: list[Term], left: Encoding | None, right: Encoding | None) -> None:
+        if left is None:
+            compute(_high_precision, *terms[0], self.precision)
+        elif terms:
+            matmul(self.device, [Product(self._expand(t[0], left), self._expand(t[1], right), *t[2:]) for t in terms])
+
+
+class _Forward(_Pass):
+    def project(self, indices: Iterable[int], source: Cast, columns: Operand | None) -> None:
+        """Multiply the rows of what `source` reads, which has no targets yet, by these projections' weights."""
+        encodings, products = self.encodings, list[tuple[list[Cast], Term]]()
+        rows = _room(source.x, encodings.x_rows, False)
+        for index in indices:
+            weight, casts = self.tensors[name := f"{index}.weight"], []
+            w_rows: Lines | None = find_copy(self.tensors, f"{name}.rows", encodings.w_rows.stored)
+            if w_rows is None:
+                w_rows = _room(weight, encodings.w_rows, False)
+                w_columns = find_copy(self.made, f"{name}.columns", encodings.w_columns.stored)
+                casts.append(Cast(weight, (_copies(w_rows, w_columns),)))
+            products.append((casts, (rows, w_rows, self.made[f"{index}.y"], self.tensors.get(f"{index}.bias"))))
+        # A prologue needs no scan, so it goes first. A plain input follows its weight, since a scan starts at the end.
+        products[0][0].insert(1 if source.prologue is None else 0, source._replace(targets=(_copies(rows, columns),)))
+        self.multiply(products, encodings.x_rows, encodings.w_rows)
 
 
 def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
@@ -80,29 +110,13 @@ def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tens
 def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
     """`options` are the spec, and the tensors to make a column copy of."""
     spec, made = options[0], allocate_forward(device, options, tensors)
-    encodings, steps = choose_encodings(device, spec.recipe), list[Step]()
-
-    def project(
-        indices: Iterable[int], x: Tensor, columns: Operand | None, prologue: Norm | str | None, *others: Any
-    ) -> None:
-        rows, casts, terms = _room(x, encodings.x_rows, False), [], []
-        for index in indices:
-            weight = tensors[name := f"{index}.weight"]
-            w_rows: Lines | None = find_copy(tensors, f"{name}.rows", encodings.w_rows.stored)
-            if w_rows is None:
-                w_rows = _room(weight, encodings.w_rows, False)
-                w_columns = find_copy(made, f"{name}.columns", encodings.w_columns.stored)
-                casts.append(Cast(weight, (_copies(w_rows, w_columns),)))
-            terms.append((rows, w_rows, made[f"{index}.y"], tensors.get(f"{index}.bias")))
-        # A prologue needs no scan, so it goes first. A plain input goes last, which a shared scan reads first.
-        casts.insert(len(casts) if prologue is None else 0, Cast(x, (_copies(rows, columns),), prologue, others))
-        steps.extend([*casts, partial(_multiply, device, terms, encodings.x_rows, encodings.w_rows, spec.dtype)])
-
-    x, columns = as_matrix(tensors["x"]), find_copy(made, "x.columns", encodings.x_columns.stored)
-    project(spec.readers, x, columns, spec.norm, tensors.get("norm.weight"), made.get("rstd"))
+    listing = _Forward(device, spec, tensors, made, spec.dtype)
+    source = Cast(as_matrix(tensors["x"]), (), spec.norm, (tensors.get("norm.weight"), made.get("rstd")))
+    listing.project(spec.readers, source, find_copy(made, "x.columns", listing.encodings.x_columns.stored))
     if spec.activation is not None:
-        project(spec.results, made["0.y"], None, spec.activation, made["1.y"] if 1 in spec.readers else None, None)
-    run_steps(device, steps)
+        up = made["1.y"] if 1 in spec.readers else None
+        listing.project(spec.results, Cast(made["0.y"], (), spec.activation, (up, None)), None)
+    run_steps(device, listing.steps)
     return made
 
 
@@ -118,22 +132,18 @@ def allocate_backward(device: Device, options: tuple[Spec, Gradients], tensors: 
     return {name: empty(dy, shapes[name], dtype) for name, dtype in dtypes}
 
 
-class _Backward:
-    """Lists a backward's steps."""
-
+class _Backward(_Pass):
     def __init__(self, device: Device, spec: Spec, tensors: Tensors, grads: Tensors) -> None:
-        self.device, self.spec, self.tensors, self.grads = device, spec, tensors, grads
-        self.encodings, self.precision = choose_encodings(device, spec.recipe), _any_dy(tensors).dtype
-        self.steps: list[Step] = []
+        super().__init__(device, spec, tensors, grads, _any_dy(tensors).dtype)
         self.dy_rows: dict[int, Lines] = {}
         self.dy_columns: dict[int, Lines] = {}
 
     def dy_copies(self, index: int, like: Tensor) -> Copies:
-        if self.spec.passes_on(index, self.grads):
+        if self.spec.passes_on(index, self.made):
             self.dy_rows[index] = _room(like, self.encodings.dy_rows, False)
-        if f"{index}.weight" in self.grads:
+        if f"{index}.weight" in self.made:
             self.dy_columns[index] = _room(like, self.encodings.dy_columns, True)
-        rest = self.grads.get(f"{index}.bias"), self.tensors.get(f"{index}.seed")
+        rest = self.made.get(f"{index}.bias"), self.tensors.get(f"{index}.seed")
         return _copies(self.dy_rows.get(index), self.dy_columns.get(index), *rest)
 
     def cast_dys(self, indices: Iterable[int]) -> None:
@@ -141,24 +151,22 @@ class _Backward:
             dy = as_matrix(self.tensors[f"{index}.dy"])
             self.steps.append(Cast(dy, (self.dy_copies(index, dy),)))
 
-    def columns(self, name: str, stages: Stages, *prologue: Any) -> Lines:
-        """The column copy that was saved, or else one that a new step makes."""
-        columns: Lines | None = find_copy(self.tensors, f"{name}.columns", stages.stored)
-        if columns is None:
-            matrix = as_matrix(self.tensors[name])
-            columns = _room(matrix, stages, True)
-            self.steps.append(Cast(matrix, (_copies(None, columns),), *prologue))
-        return columns
+    def columns(self, name: str, stages: Stages, *prologue: Any) -> tuple[list[Cast], Lines]:
+        """The column copy that was saved; or a cast, and the one that it makes."""
+        if (saved := find_copy(self.tensors, f"{name}.columns", stages.stored)) is not None:
+            return [], saved
+        matrix = as_matrix(self.tensors[name])
+        columns = _room(matrix, stages, True)
+        return [Cast(matrix, (_copies(None, columns),), *prologue)], columns
 
     def input_grads(self, outs: dict[int, Tensor]) -> None:
-        left, right = self.encodings.dy_rows, self.encodings.w_columns
-        terms = [(self.dy_rows[i], self.columns(f"{i}.weight", right), out, None) for i, out in outs.items()]
-        self.steps.append(partial(_multiply, self.device, terms, left, right, self.precision))
+        weights = {index: self.columns(f"{index}.weight", self.encodings.w_columns) for index in outs}
+        products = [(casts, (self.dy_rows[i], columns, outs[i], None)) for i, (casts, columns) in weights.items()]
+        self.multiply(products, self.encodings.dy_rows, self.encodings.w_columns)
 
     def weight_grads(self, indices: Iterable[int], inputs: Lines) -> None:
-        terms = [(self.dy_columns[i], inputs, self.grads[f"{i}.weight"], None) for i in indices if i in self.dy_columns]
-        left, right = self.encodings.dy_columns, self.encodings.x_columns
-        self.steps.append(partial(_multiply, self.device, terms, left, right, self.precision))
+        terms = [(self.dy_columns[i], inputs, self.made[f"{i}.weight"], None) for i in indices if i in self.dy_columns]
+        self.multiply([([], term) for term in terms], self.encodings.dy_columns, self.encodings.x_columns)
 
     def through_activation(self) -> None:
         """The last projection's gradients, and the copies of the others' dY."""
@@ -178,9 +186,10 @@ class _Backward:
 
     def through_readers(self, indices: Sequence[int], shape: tuple[int, int]) -> None:
         """The gradients of the input, of any norm and of these projections, whose dY has been cast."""
-        norm, tensors, grads, like = self.spec.norm, self.tensors, self.grads, _any_dy(self.tensors)
+        norm, tensors, grads, like = self.spec.norm, self.tensors, self.made, _any_dy(self.tensors)
         others, trains = (tensors.get("norm.weight"), tensors.get("rstd")), self.spec.trains_reader(grads)
-        inputs = self.columns("x", self.encodings.x_columns, norm, others) if trains else None
+        casts, inputs = self.columns("x", self.encodings.x_columns, norm, others) if trains else ([], None)
+        self.steps += casts
         if self.spec.passes_on(0, grads):
             parts = {index: empty(like, shape, grads["x"].dtype if norm is None else norm.dtype) for index in indices}
             if norm is None:

@@ -1,25 +1,25 @@
 """Scaled matmuls of quantized copies, by kernel or by reference as the device allows."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from gpuopt.ops.matmul import multiply
-from gpuopt.quant.operand import Product
+from gpuopt.quant.operand import Encoding, Product
 from gpuopt.runtime.device import Device, backend_of
 
 backend = backend_of(__package__)
 
 
-def matmul(device: Device, products: Iterable[Product]) -> None:
-    """Write products that have the same encodings, accumulating in float32. On a GPU this is a part of a plan.
+def can_share(device: Device, encoding: Encoding | None) -> bool:
+    """Whether products of operands like this one can be one launch, if they are large enough for Hopper's kernel."""
+    return device.gluon and encoding is not None and encoding.folded
 
-    One that cannot share a launch is made before the next is asked for, so that fewer operands are alive at once.
-    """
-    together = []
-    for a, b, out, bias in products:
-        if a.encoding.decoded:
-            factors = (a.scale, b.scale) if a.encoding.header else (None, None)
-            multiply(device, a.data, b.data.t(), out, bias, factors=factors)
-        else:
-            together.append(Product(a, b, out, None if bias is None else bias.contiguous()))
-    if together:
-        backend(device).matmul(device, together)
+
+def matmul(device: Device, products: Sequence[Product]) -> None:
+    """Write one product, or several that `can_share`, accumulating in float32. On a GPU this is a part of a plan."""
+    a, b, out, bias = products[0]
+    if a.encoding.decoded:
+        multiply(
+            device, a.data, b.data.t(), out, bias, factors=(a.scale, b.scale) if a.encoding.header else (None, None)
+        )
+    else:
+        backend(device).matmul(device, products)

@@ -93,10 +93,11 @@ def _plain(
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
-    """The products have the same encodings. Folded ones that are alike in their dtypes can share a launch."""
+    """Products that Hopper's kernel takes share a launch if they are alike in their dtypes."""
+    products = [x if x.bias is None else x._replace(bias=x.bias.contiguous()) for x in products]
     config, schedule = _choose(device, products)
     alike = len({dtypes_of(product.out, product.bias) for product in products}) == 1
-    if len(products) > (_MOST_PRODUCTS if alike and config.gluon and products[0].a.encoding.folded else 1):
+    if len(products) > (_MOST_PRODUCTS if alike and config.gluon else 1):
         for product in products:
             matmul(device, [product])
         return

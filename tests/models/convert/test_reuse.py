@@ -11,6 +11,7 @@ import gpuopt
 from gpuopt.quant.cast.request import Cast
 from tests.models.stacks import run
 from tests.quant.nodes import assert_same
+from tests.watch import needs_trace
 
 
 def make(recipe="mxfp8"):
@@ -105,3 +106,13 @@ def test_refuses_a_model_with_nothing_to_reuse():
     for model in (nn.Linear(8, 8), make(gpuopt.Recipe(forward=None)), sharded):
         with pytest.raises(ValueError, match="whose weight can be reused"), gpuopt.reuse_weights(model):
             pass
+
+
+@needs_trace
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_keeps_no_copy():
+    model, x = make(), torch.randn(5, 40)
+    with gpuopt.reuse_weights(model):
+        traced = torch.jit.trace(model, x)
+    scale_in_place(model)
+    assert torch.equal(traced(x), model(x))
