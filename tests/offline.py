@@ -2,6 +2,7 @@
 
 Run as `python -m tests.offline 90`, in a process without TRITON_INTERPRET. Add `sample` to compile each kernel only
 once for each `kind_of` launch, and `fragile` to leave out all but those that a new Triton release tends to spoil.
+With `ones`, each kernel is only traced, with 1 for each integer, and what is printed is the error of each, or null.
 """
 
 import json
@@ -9,12 +10,14 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import replace
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 import gpuopt
 from gpuopt.nn.fusion import fuse
@@ -99,6 +102,26 @@ def is_fragile(launch):
     return launch.kernel.is_gluon() or is_blocks or launch.kernel.__name__ == "frozen_matmul_kernel"
 
 
+def ones(value):
+    return tuple(map(ones, value)) if type(value) is tuple else 1 if type(value) is int else value
+
+
+def trace_with_ones(launch, arguments):
+    """Triton makes a constant of an argument that is 1, and a constant lacks a tensor's methods. Returns any error."""
+    scalars = ones(tuple(launch.scalars))
+    with mock.patch.object(CUDABackend, "add_stages", stop_after_tracing):
+        try:
+            launch.kernel.warmup(*arguments, *scalars, grid=(1,), **launch.constants)
+        except StopIteration:
+            return None
+        except triton.CompilationError as error:
+            return "".join(traceback.format_exception(error, limit=0))
+
+
+def stop_after_tracing(backend, stages, *_):
+    stages.update(dict.fromkeys(("ttir", "glir", "ttgir"), mock.Mock(side_effect=StopIteration)))
+
+
 def compile_instead_of_launching(capability, options=()):
     """Make meta tensors stand for that GPU. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
@@ -110,6 +133,11 @@ def compile_instead_of_launching(capability, options=()):
         if ("sample" in options and kind in sampled) or ("fragile" in options and not is_fragile(self)):
             return
         sampled.add(kind)
+        if "ones" in options:
+            key = (self.kernel.__name__, *self.constants.items())
+            if key not in compiled and "JOBS" not in self.constants:  # a cast's sizes are coded so that none is 1
+                compiled[key] = self.kernel.__name__, trace_with_ones(self, arguments)
+            return
         kernel = self.kernel.warmup(*arguments, *self.scalars, grid=(1,), enable_fp_fusion=True, **self.constants)
         compiled[kernel.hash] = kernel
 
@@ -265,7 +293,7 @@ def main(capability, options):
     bit_linears()
     frozen_linears()
     tiled_matmuls(capability)
-    print(json.dumps([summary(kernel) for kernel in compiled.values()]))
+    print(json.dumps([kernel if "ones" in options else summary(kernel) for kernel in compiled.values()]))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def load_tile(
 @triton.jit
 def tile_at(index: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """The row and column of the index-th tile, in reading order."""
-    across = tl.cdiv(width, WIDTH).to(tl.int32)
+    across = tl.cast(tl.cdiv(width, WIDTH), tl.int32)  # a width of 1 is a constant, which has no `to`
     return index // across, index % across
 
 

@@ -27,7 +27,7 @@ def make(family, device="cpu", dtype=torch.float32, **changes):
     for name, parameter in model.named_parameters():
         if "norm" in name.lower():
             parameter.data += 0.3 * torch.randn(parameter.shape)
-    tokens = torch.randint(3, 61, (2, 19), device=device)
+    tokens = torch.randint(3, 61, (2, 19)).to(device)  # every device gets the same batch
     # One class for both samples, or their gradients nearly cancel and leave little but the rounding.
     batch = {"input_ids": tokens, "labels": torch.ones_like(tokens[:, 0]) if family in ("Bert", "ViT") else tokens}
     if family == "ViT":

@@ -65,7 +65,7 @@ def test_products_that_cannot_share_a_launch_cast_their_weights_in_turn(kernel_d
     assert [name for name in names_of(launches) if name != "expand"] == ["cast", "tiled_matmul"] * 3
 
 
-@pytest.mark.parametrize(("features", "widths"), [(1024, (2048, 520, 1024)), (512, (512, 128, 128))])
+@pytest.mark.parametrize(("features", "widths"), [(1024, (2048, 520, 1024)), (768, (768, 256, 256))])
 def test_projections_share_their_matmuls_on_hopper(cuda, features, widths, launches):
     if not describe(cuda).gluon:
         pytest.skip("only Hopper's kernel takes several products")

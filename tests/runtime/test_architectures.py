@@ -80,6 +80,13 @@ def test_the_fragile_kernels_compile():
     assert_each_suits(90, kernels)
 
 
+@pytest.mark.slow
+def test_sizes_of_one_compile():
+    traced = compile_for(90, "ones")
+    assert {name for name, _ in traced} == DEFINED - {"scan_kernel", "cast_kernel"}
+    assert not [error for _, error in traced if error]
+
+
 def test_a_direct_launch_passes_what_tritons_own_does():
     if not compat.is_known_triton():
         pytest.skip("no direct launcher for this Triton")
