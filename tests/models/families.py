@@ -83,4 +83,5 @@ def fused_nodes(loss):
         if node is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return sum(node.spec.projections > 1 or node.spec.norm is not None for node in seen if hasattr(node, "spec"))
+    specs = [function.node.spec for function in seen if hasattr(function, "node")]
+    return sum(spec.projections > 1 or spec.norm is not None for spec in specs)

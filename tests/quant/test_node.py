@@ -1,5 +1,7 @@
 """A fused node gives what its layers give one by one. Those are checked against float64 elsewhere."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -247,3 +249,52 @@ def test_flops_are_those_of_the_products():
     with FlopCounterMode(display=False) as counter:
         try_fused(leaf("cpu", 10, 80).detach(), layers, "gelu")[0].sum().backward()
     assert counter.get_total_flops() == 2 * 10 * (2 * 80 * 104 + 3 * 104 * 48)
+
+
+def test_a_call_like_an_earlier_one_is_still_checked(device):
+    x, weight, bias = leaf(device, 8, 32), leaf(device, 16, 32), leaf(device, 16)
+    gpuopt.mx_linear(x, weight, bias)
+    nested = torch.nested.as_nested_tensor(list(x.detach().view(2, 4, 32)))
+    for arguments, message in (
+        ((x.double(), weight, bias), "x must be bfloat16"),
+        ((x.to_sparse(), weight, bias), "x must be a dense"),
+        ((nested, weight, bias), "x must be a dense"),
+        ((None, weight, bias), "x must be a torch.Tensor"),
+        ((x, None, bias), "weight must be a torch.Tensor"),
+        ((x, weight.half(), bias), "weight must have the dtype"),
+        ((x, weight.to("meta"), bias), "weight must be on the device"),
+        ((x, weight, bias[:8]), "bias must have shape"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            gpuopt.mx_linear(*arguments)
+
+
+def test_a_call_like_an_earlier_one_follows_what_has_changed(device):
+    layer, x = gpuopt.MXLinear(32, 16, device=device, dtype=BF16), leaf(device, 8, 32)
+
+    def saved():
+        return [name for name in layer(x).grad_fn.node.saved if not name.endswith("scale")]
+
+    with torch.no_grad():
+        layer(x)
+    assert saved() == ["x.columns", "0.weight.columns"]
+    with torch.autocast(device.type, torch.float16):
+        assert layer(x).dtype == torch.float16
+    layer.recipe = gpuopt.Recipe(requantize_weight=True)
+    assert saved() == ["x.columns", "0.weight"]
+    layer.weight.requires_grad_(False)
+    assert saved() == ["0.weight"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_tensor_waits_for_the_garbage_collector(kind):
+    node = Node("mxfp8-folded", **KINDS[kind]).to(BF16)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(node, node, leaf("cpu", 8, 80))
+        gc.collect()
+        assert not [garbage.shape for garbage in gc.garbage if isinstance(garbage, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from gpuopt.quant.cast.request import Norm
 from gpuopt.quant.linear import released  # noqa: F401
-from gpuopt.quant.linear.node import Projection, project
+from gpuopt.quant.linear.node import Normed, Projection, project
 from gpuopt.quant.linear.parallel import parallel_linear
 from gpuopt.quant.linear.spec import Spec
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all
 from gpuopt.runtime.autocast import autocast_dtype
-from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor, is_local_float
+from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor, is_dtensor, is_local_float
 from gpuopt.runtime.library import refuse_transforms
 
 
@@ -33,9 +32,15 @@ def mx_linear(
 
 def checked_linear(x: torch.Tensor, layer: Projection) -> torch.Tensor:
     refuse_transforms("mx_linear")
-    spread = check_float_or_dtensor("x", x)
-    spec = Spec(layer.recipe, check_linear(x, layer.weight, layer.bias))
-    return parallel_linear(spec, x, layer) if spread else project(spec, x, [layer])[0]
+    if not is_dtensor(x):
+        return project(_linear_spec, x, [layer], None, None)[0]
+    _linear_spec(x, [layer])
+    return parallel_linear(checked_linear, x, layer)
+
+
+def _linear_spec(x: torch.Tensor, layers: Sequence[Projection], *_: None) -> Spec:
+    check_float_or_dtensor("x", x)
+    return Spec(layers[0].recipe, check_linear(x, layers[0].weight, layers[0].bias))
 
 
 def check_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype:
@@ -71,15 +76,17 @@ def _reads(layer: Projection, device: torch.device, features: int, dtype: torch.
 
 
 def try_fused(
-    x: torch.Tensor,
-    layers: Sequence[Projection],
-    activation: str | None = None,
-    norm: tuple[torch.Tensor | None, Norm] | None = None,
+    x: torch.Tensor, layers: Sequence[Projection], activation: str | None = None, norm: Normed = None
 ) -> Sequence[torch.Tensor] | None:
-    """The results that `Spec` describes, given any norm's weight and options.
+    """The results that `Spec` describes, or None if the layers do not fit together or do not fit x.
 
-    None if the layers do not fit together or do not fit x. Called one by one they then run, or say what is wrong.
+    Called one by one they then run, or say what is wrong.
     """
+    refuse_transforms("MXLinear")
+    return project(_fused_spec, x, layers, activation, norm)
+
+
+def _fused_spec(x: torch.Tensor, layers: Sequence[Projection], activation: str | None, norm: Normed) -> Spec | None:
     recipe = layers[0].recipe
     if not (quantizes_all(recipe) and is_local_float(x) and x.dim() > 0) or torch.jit.is_tracing():
         return None
@@ -97,7 +104,4 @@ def try_fused(
             return None
         if layer.recipe is not recipe and layer.recipe != recipe:
             return None
-    if activation is not None and layers[0].weight.shape != layers[readers - 1].weight.shape:
-        return None
-    refuse_transforms("MXLinear")
-    return project(spec, x, layers, norm_weight)
+    return spec if activation is None or layers[0].weight.shape == layers[readers - 1].weight.shape else None

@@ -1,21 +1,27 @@
 """Putting a node together from its layers, and deciding which copies its forward makes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from gpuopt.quant.cast import cast, draw_seed
+from gpuopt.quant.cast.request import Norm
 from gpuopt.quant.dispatch import choose_encodings
-from gpuopt.quant.linear.op import run_node
+from gpuopt.quant.linear.op import Node, make_node, run_directly, run_forward
 from gpuopt.quant.linear.spec import Spec
 from gpuopt.quant.operand import name_copy
 from gpuopt.quant.recipe import Recipe, requantizes
+from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.device import describe
-from gpuopt.runtime.library import is_training
-from gpuopt.runtime.plan import Tensors
+from gpuopt.runtime.library import is_plain_eager, is_training
+from gpuopt.runtime.plan import PLANS_KEPT, Tensors
 
 Tensor = torch.Tensor
+Normed = tuple[Tensor | None, Norm] | None  # any norm's weight and options
+_signature = attrgetter("dtype", "device", "layout", "shape", "requires_grad")
 
 
 class Projection(NamedTuple):
@@ -35,29 +41,50 @@ def quantize_weight(weight: Tensor, recipe: Recipe) -> Tensors:
     return name_copy("rows", copies.rows) | name_copy("columns", copies.columns)
 
 
+def _copied(spec: Spec, projections: Sequence[Projection], inputs: Tensors) -> tuple[str, ...]:
+    """The inputs whose column copy some gradient will read."""
+    recipe, needs = spec.recipe, [name for name, tensor in inputs.items() if tensor.requires_grad and is_training()]
+    copied = ["x"] if recipe.weight_grad is not None and spec.norm is None and spec.trains_reader(needs) else []
+    for index, (weight, _, _, sharded, copies) in enumerate(projections):
+        saves = recipe.input_grad is not None and not requantizes(recipe, sharded, weight.requires_grad)
+        if saves and copies is None and spec.passes_on(index, needs):
+            copied.append(f"{index}.weight")
+    return tuple(copied)
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _known(*key: Hashable) -> list[Node]:
+    """The node of the eager calls that have this key, once one has passed its checks."""
+    return []
+
+
 def project(
-    spec: Spec, x: Tensor, projections: Sequence[Projection], norm_weight: Tensor | None = None
-) -> Sequence[Tensor]:
-    """The results, from checked arguments, making only the column copies that some gradient will read."""
-    recipe, inputs = spec.recipe, {"x": x} if norm_weight is None else {"x": x, "norm.weight": norm_weight}
-    # Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks.
-    draws = recipe.stochastic_rounding and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled())
-    for index, (weight, bias, _, _, copies) in enumerate(projections):
+    check: Callable[..., Spec | None], x: Tensor, projections: Sequence[Projection], activation: Any, norm: Normed
+) -> Any:
+    """The results of the `Spec` that `check` makes of the other arguments, or None if it makes none."""
+    inputs = {"x": x} if norm is None or norm[0] is None else {"x": x, "norm.weight": norm[0]}
+    key, known = [check, activation, norm and norm[1]], []
+    for index, (weight, bias, recipe, sharded, copies) in enumerate(projections):
         inputs[f"{index}.weight"] = weight
+        key += [recipe, sharded]
         if bias is not None:
             inputs[f"{index}.bias"] = bias
-        if draws:
-            inputs[f"{index}.seed"] = draw_seed(x.device)
         if copies is not None:
             inputs.update({f"{index}.weight.{name}": part for name, part in copies.items()})
-
-    copied = []
-    if is_training():
-        needs = [name for name, tensor in inputs.items() if tensor.requires_grad]
-        if recipe.weight_grad is not None and spec.norm is None and spec.trains_reader(needs):
-            copied.append("x")
-        for index, (weight, _, _, sharded, copies) in enumerate(projections):
-            saves = recipe.input_grad is not None and not requantizes(recipe, sharded, weight.requires_grad)
-            if saves and copies is None and spec.passes_on(index, needs):
-                copied.append(f"{index}.weight")
-    return run_node(spec, tuple(copied), inputs)
+    if direct := is_plain_eager(*inputs.values()):
+        try:
+            modes = autocast_dtype(x), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+            known = _known(*key, *modes, *inputs, *map(_signature, inputs.values()))
+        except (AttributeError, RuntimeError):
+            pass  # None or a nested tensor, which `check` refuses
+    spec = known[0].spec if known else check(x, projections, activation, norm)
+    if spec is None:
+        return None
+    # Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks.
+    if recipe.stochastic_rounding and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()):
+        inputs.update({f"{index}.seed": draw_seed(x.device) for index in range(spec.projections)})
+    if not direct:
+        return list(run_forward(spec, _copied(spec, projections, inputs), inputs).values())[: len(spec.results)]
+    if not known:
+        known.append(make_node(spec, _copied(spec, projections, inputs), inputs))
+    return run_directly(known[0], inputs)

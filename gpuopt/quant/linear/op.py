@@ -7,7 +7,7 @@ names as a string, and then the spec, spelled out.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
@@ -108,22 +108,31 @@ def run_backward(spec: Spec, gradients: Gradients, tensors: Tensors) -> Tensors:
     return dict(zip(wanted, grads, strict=True))
 
 
-_saved_names = functools.lru_cache(1024)(Spec.saved)
+class Node(NamedTuple):
+    """What a call's arguments decide, whatever their values."""
+
+    spec: Spec
+    copied: tuple[str, ...]  # the inputs to make a column copy of
+    inputs: tuple[str, ...]
+    saved: list[str]
+    gradients: Gradients
 
 
-def _save(ctx: Any, spec: Spec, inputs: Tensors, made: Tensors) -> None:
-    dtypes, present = {name: tensor.dtype for name, tensor in inputs.items() if tensor.requires_grad}, inputs | made
-    ctx.spec, ctx.inputs, ctx.saved_names = spec, tuple(inputs), _saved_names(spec, tuple(present), tuple(dtypes))
-    ctx.gradients = Gradients(
-        tuple([inputs[f"{i}.weight"].shape for i in range(spec.projections)]), tuple(dtypes.items())
-    )
-    ctx.save_for_backward(*[present[name] for name in ctx.saved_names])
+def make_node(spec: Spec, copied: tuple[str, ...], inputs: Tensors) -> Node:
+    dtypes = {name: tensor.dtype for name, tensor in inputs.items() if tensor.requires_grad}
+    gradients = Gradients(tuple(inputs[f"{i}.weight"].shape for i in range(spec.projections)), tuple(dtypes.items()))
+    return Node(spec, copied, tuple(inputs), spec.saved([*inputs, *spec.made(copied)], dtypes), gradients)
+
+
+def _save(ctx: Any, node: Node, tensors: Tensors) -> None:
+    ctx.node = node
+    ctx.save_for_backward(*map(tensors.get, node.saved))
     ctx.set_materialize_grads(False)  # or each copy would be handed a full-size gradient of zeros
 
 
 def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Of each input. `dys` start with those of the results."""
-    spec, gradients, tensors = ctx.spec, ctx.gradients, {}
+    (spec, _, inputs, saved, gradients), tensors = ctx.node, {}
     for index, dy in zip(spec.results, dys, strict=False):
         if dy is None:
             dtypes = tuple([pair for pair in gradients.dtypes if not pair[0].startswith(f"{index}.")])
@@ -132,16 +141,16 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
             refuse_unusual_backward("mx_linear", dy)
             tensors[f"{index}.dy"] = dy
     if not (tensors and gradients.dtypes):
-        return [None] * len(ctx.inputs)
-    tensors.update(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
-    return list(map(run_backward(spec, gradients, tensors).get, ctx.inputs))
+        return [None] * len(inputs)
+    tensors.update(zip(saved, ctx.saved_tensors, strict=True))
+    return list(map(run_backward(spec, gradients, tensors).get, inputs))
 
 
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, names, copied, *spelled = inputs
-    spec = read_spec(*spelled)
+    spec, named = read_spec(*spelled), _named(tensors, names)
     ctx.mark_non_differentiable(*output[len(spec.results) :])
-    _save(ctx, spec, _named(tensors, names), dict(zip(spec.made(_words(copied)), output, strict=True)))
+    _save(ctx, make_node(spec, _words(copied), named), named | _named(output, " ".join(spec.made(_words(copied)))))
 
 
 def _op_backward(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -154,11 +163,11 @@ torch.library.register_autograd(forward_op, _op_backward, setup_context=_setup_c
 class MXLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-        """`call` is the options and the named inputs. Those follow again, for autograd to see."""
-        options, inputs = call
-        made = passes.forward(describe(x.device), options, inputs)
-        _save(ctx, options[0], inputs, made)
-        return tuple(made.values())[: len(options[0].results)]
+        """`call` is the node and the named inputs. Those follow again, for autograd to see."""
+        node, inputs = call
+        made = passes.forward(describe(x.device), node[:2], inputs)
+        _save(ctx, node, inputs | made)
+        return tuple(made.values())[: len(node.spec.results)]
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -168,12 +177,8 @@ class MXLinearFunction(torch.autograd.Function):
 _apply = bare_apply(MXLinearFunction)
 
 
-def run_node(spec: Spec, copied: tuple[str, ...], inputs: Tensors) -> Sequence[Tensor]:
-    """The results, from checked inputs of which x is the first. `copied` are those to make a column copy of."""
-    if not is_plain_eager(*inputs.values()):
-        made = run_forward(spec, copied, inputs)
-    elif torch.is_grad_enabled():
-        return _apply(((spec, copied), inputs), *inputs.values())
-    else:
-        made = passes.forward(describe(inputs["x"].device), (spec, copied), inputs)
-    return list(made.values())[: len(spec.results)]
+def run_directly(node: Node, inputs: Tensors) -> Sequence[Tensor]:
+    """The results, from plain tensors of which x is the first."""
+    if torch.is_grad_enabled():
+        return _apply((node, inputs), *inputs.values())
+    return list(passes.forward(describe(inputs["x"].device), node[:2], inputs).values())[: len(node.spec.results)]

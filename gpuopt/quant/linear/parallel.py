@@ -1,15 +1,15 @@
 """The Linear on DTensors. Each process quantizes its own shards, so no scale is ever communicated."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpuopt.quant.linear.node import Projection, project
-from gpuopt.quant.linear.spec import Spec
+from gpuopt.quant.linear.node import Projection
 from gpuopt.runtime.dtensor import choose_split, from_local, guarded, place, to_local
 
 
-def parallel_linear(spec: Spec, x: Any, layer: Projection) -> torch.Tensor:
+def parallel_linear(multiply: Callable[..., torch.Tensor], x: Any, layer: Projection) -> torch.Tensor:
     """The weight stays where it is, and the input moves to meet it."""
     weight, bias, recipe = layer[:3]
     mesh, tokens = x.device_mesh, tuple(range(x.dim() - 1))
@@ -27,8 +27,7 @@ def parallel_linear(spec: Spec, x: Any, layer: Projection) -> torch.Tensor:
         if any(axis == inner and rank != 0 for axis, rank in zip(split, mesh.get_coordinate(), strict=True)):
             bias = bias - bias.detach()  # only the first adds it to its partial sum
 
-    local_x = to_local(x, x_axes, split)
-    (local,) = project(spec, local_x, [layer._replace(weight=to_local(weight, w_axes, split), bias=bias)])
+    local = multiply(to_local(x, x_axes, split), layer._replace(weight=to_local(weight, w_axes, split), bias=bias))
     y = from_local(local, mesh, (*x.shape[:-1], weight.shape[0]), y_axes, split)
     y = place(y, y_axes, chosen) if shared else y
     return guarded(y, weight, x if recipe.weight_grad is None else None)

@@ -22,7 +22,7 @@ from gpuopt.quant.cast.request import Cast, Copies, Step
 from gpuopt.quant.dispatch import Stages, choose_encodings
 from gpuopt.quant.linear.spec import Gradients, Spec
 from gpuopt.quant.matmul import can_share, matmul
-from gpuopt.quant.operand import Encoding, Operand, Product, allocate, find_copy, name_copy
+from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix, empty
@@ -53,25 +53,27 @@ def _high_precision(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, prec
     out.copy_(product.view(out.shape))
 
 
+def _multiply(device: Device, precision: torch.dtype, read: Any, terms: list[Term], left: Any, right: Any) -> None:
+    if left is None:
+        compute(_high_precision, *terms[0], precision)
+    elif terms:
+        matmul(device, [Product(read(a, left), read(b, right), out, bias) for a, b, out, bias in terms])
+
+
 class _Pass:
     """Lists the steps of a forward or a backward, from its `tensors` to what it has `made` room for."""
 
     def __init__(self, device: Device, spec: Spec, tensors: Tensors, made: Tensors, precision: torch.dtype) -> None:
-        self.device, self.spec, self.tensors, self.made, self.precision = device, spec, tensors, made, precision
+        self.device, self.spec, self.tensors, self.made = device, spec, tensors, made
         self.encodings, self.steps = choose_encodings(device, spec.recipe), list[Step]()
-        self._expand = lru_cache(2)(partial(expand, device))  # once for an operand that products share
+        # An operand that products share is expanded once. No step refers to `self`: a cycle would hold the tensors.
+        self._run = partial(_multiply, device, precision, lru_cache(2)(partial(expand, device)))
 
     def multiply(self, products: Sequence[tuple[list[Cast], Term]], left: Stages, right: Stages) -> None:
         """Each product, after its casts. Those that cannot share a launch go in turn, which takes less memory."""
         for group in [products] if can_share(self.device, left.read) else [[product] for product in products]:
             self.steps += [cast for casts, _ in group for cast in casts]
-            self.steps.append(partial(self._multiply, [term for _, term in group], left.read, right.read))
-
-    def _multiply(self, terms: list[Term], left: Encoding | None, right: Encoding | None) -> None:
-        if left is None:
-            compute(_high_precision, *terms[0], self.precision)
-        elif terms:
-            matmul(self.device, [Product(self._expand(t[0], left), self._expand(t[1], right), *t[2:]) for t in terms])
+            self.steps.append(partial(self._run, [term for _, term in group], left.read, right.read))
 
 
 class _Forward(_Pass):
