@@ -54,8 +54,8 @@ def correct_low_precision():
         return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
 
     def masked_load(self, pointers, mask, *rest, load=interpreter.InterpreterBuilder.create_masked_load, **named):
-        """Triton 3.9 spreads a scalar mask in the dtype of what was compared."""
-        return load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest, **named)
+        """Triton 3.9 spreads a scalar mask in the dtype of what was compared. In 3.6 a mask may be a bare array."""
+        return load(self, pointers, interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1), *rest, **named)
 
     interpreter.InterpreterBuilder.create_masked_load = masked_load
     interpreter.InterpreterBuilder.create_dot_scaled = dot_scaled
