@@ -289,7 +289,8 @@ def test_a_call_like_an_earlier_one_follows_what_has_changed(device):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_tensor_waits_for_the_garbage_collector(kind):
     node = Node("mxfp8-folded", **KINDS[kind]).to(BF16)
-    gc.collect()
+    while gc.collect():  # freeing an earlier test's garbage can leave more
+        pass
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         step(node, node, leaf("cpu", 8, 80))
