@@ -94,8 +94,9 @@ def memory() -> Iterator[Row]:
         for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact", "fp8-block", "mxfp4", "nvfp4"):
             layer = make_layer(name, linear)
             step = make_step(layer, x, dy)
-            step()
+            first = step()  # held, since gradients that are freed late would lower the next step's peak
             peak = peak_bytes(step)
+            del first
             saved_x = _saved_bytes(layer, x.detach())  # an input with no gradient needs nothing of W
             yield {
                 "shape": label(shape),

@@ -1,6 +1,5 @@
 """Timing and checking, shared by every benchmark."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -73,7 +72,6 @@ def seconds_by_kernel(work: Work) -> dict[str, float]:
 
 def peak_bytes(work: Work) -> int:
     """The most memory that one call holds above what was held before it."""
-    gc.collect()  # or garbage that is freed during the call would hide some of it
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
