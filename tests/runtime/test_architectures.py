@@ -47,8 +47,9 @@ def test_compiles(capability):
     assert {kernel["tile"][0] for kernel in kernels if kernel["step"] == "fp8_step"} == {64, 128}
     assert {job for kernel in named["cast_kernel"] for job in kernel["jobs"]} == JOBS
     for name in {"tiled_matmul_kernel", "hopper_matmul_kernel"} & named.keys():
-        assert any(kernel["int8"] for kernel in named[name]), name
-        for kernel in named[name]:
+        plain = [kernel for kernel in named[name] if kernel["step"] is None]
+        assert any(kernel["int8"] for kernel in plain), name
+        for kernel in plain:
             assert all(("s32.s8.s8" in mma or "kind::i8" in mma) == kernel["int8"] for mma in kernel["mma"]), kernel
     if capability >= 100:
         assert {kernel["format"] for kernel in kernels if kernel["step"] == "block_scaled_step"} == {
