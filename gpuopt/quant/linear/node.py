@@ -81,7 +81,7 @@ def project(
     if spec is None:
         return None
     # Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks.
-    if recipe.stochastic_rounding and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()):
+    if spec.recipe.stochastic_rounding and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()):
         inputs.update({f"{index}.seed": draw_seed(x.device) for index in range(spec.projections)})
     if not direct:
         return list(run_forward(spec, _copied(spec, projections, inputs), inputs).values())[: len(spec.results)]

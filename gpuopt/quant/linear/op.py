@@ -150,7 +150,8 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     tensors, names, copied, *spelled = inputs
     spec, named = read_spec(*spelled), _named(tensors, names)
     ctx.mark_non_differentiable(*output[len(spec.results) :])
-    _save(ctx, make_node(spec, _words(copied), named), named | _named(output, " ".join(spec.made(_words(copied)))))
+    node = make_node(spec, _words(copied), named)
+    _save(ctx, node, named | dict(zip(spec.made(node.copied), output, strict=True)))
 
 
 def _op_backward(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
