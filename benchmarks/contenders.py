@@ -15,8 +15,6 @@ from benchmarks.jobs import Job, Model
 from gpuopt.models.convert.fused import BlockPatch, ProjectionGroupPatch
 from gpuopt.models.convert.loss import FusedLossPatch
 from gpuopt.models.convert.patching import Patch, unpatch
-from gpuopt.ops.cross_entropy import sweep
-from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 
 
 def _torchao(model: Model, recipe: str) -> None:
@@ -39,7 +37,7 @@ def _liger(model: Model) -> None:
 
 def _ours(model: Model, **options: Any) -> None:
     """`fused_loss` does not take a mixture of experts."""
-    gpuopt.convert(model, fused_loss="moe" not in model.config.model_type, **options)
+    gpuopt.convert(model, **{"fused_loss": "moe" not in model.config.model_type and "fp8", **options})
 
 
 def _without(model: Model, *patches: type) -> None:
@@ -50,16 +48,6 @@ def _without(model: Model, *patches: type) -> None:
             unpatch(module)
 
 
-def _without_cublas(model: Model) -> None:
-    """The loss's weight gradient is the one product that gpuopt gives to cuBLAS."""
-
-    def choose(*arguments: Any) -> SweepConfig:
-        return choose_sweep(*arguments[:-1], has_cublas=False)  # type: ignore[misc]
-
-    _ours(model)
-    model.during_step = partial(mock.patch.object, sweep, "choose_sweep", choose)
-
-
 # Each has what the one before it has, but that the last two are alternatives.
 FUSIONS: dict[str, Callable[[Model], object]] = {
     "Linears alone": partial(gpuopt.convert, fuse=False),
@@ -67,8 +55,9 @@ FUSIONS: dict[str, Callable[[Model], object]] = {
     "+ MLP in one node": lambda model: _without(model, BlockPatch, type(model.model.layers[0].self_attn)),
     "+ q, k, v in one node": lambda model: _without(model, BlockPatch),
     "+ RMSNorm in those nodes": _without,
-    "+ fused loss": _ours,
-    "with W requantized": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=True)),
+    "+ fused loss": partial(_ours, fused_loss=True),
+    "+ its backward in FP8": _ours,
+    "with W's copy saved": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=False)),
     "with checkpointing": partial(_ours, checkpoint=True),
 }
 _CHANGES: dict[str, Callable[[Model], object]] = {
@@ -77,7 +66,7 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
     "torchao tensorwise": partial(_torchao, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao, recipe="rowwise"),
     "gpuopt": _ours,
-    "gpuopt, no cuBLAS": _without_cublas,
+    "gpuopt, bf16 head": partial(_ours, fused_loss=True),
     **FUSIONS,
 }
 

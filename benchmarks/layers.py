@@ -40,7 +40,7 @@ class _TorchaoEmulatedMX(nn.Module):
 _MAKERS: dict[str, Callable[[nn.Linear], nn.Module]] = {
     "bf16": lambda linear: linear,
     **{name: partial(gpuopt.MXLinear.from_linear, recipe=name) for name in RECIPES},
-    "mxfp8, W requantized": partial(gpuopt.MXLinear.from_linear, recipe=gpuopt.Recipe(requantize_weight=True)),
+    "mxfp8, W's copy saved": partial(gpuopt.MXLinear.from_linear, recipe=gpuopt.Recipe(requantize_weight=False)),
     "torchao tensorwise": partial(_torchao_float8, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao_float8, recipe="rowwise"),
     "torchao MXFP8 emulated": _TorchaoEmulatedMX,

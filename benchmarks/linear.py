@@ -9,7 +9,7 @@ from benchmarks.layers import HAS_TORCHAO, make_layer
 from benchmarks.measure import Row, Work, captured, checked_error, label, peak_bytes, random_matrix, wall_seconds
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
-OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W requantized", "mxfp8-exact", "mxfp8-exact, compiled"]
+OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W's copy saved", "mxfp8-exact", "mxfp8-exact, compiled"]
 OTHER_RECIPES = ["fp8-block", "mxfp4", "mxfp4-exact", "nvfp4"]
 HOST = ["mxfp8", "mxfp8-exact", *OTHER_RECIPES, "bf16, compiled", "mxfp8, compiled"]
 PEERS = [f"torchao {name}, compiled" for name in ("tensorwise", "rowwise", "MXFP8 emulated")] if HAS_TORCHAO else []
@@ -91,7 +91,7 @@ def memory() -> Iterator[Row]:
     """MiB saved for backward, and the peak of one step above its inputs."""
     for shape in SHAPES:
         linear, x, dy = make_problem(shape)
-        for name in ("bf16", "mxfp8", "mxfp8, W requantized", "mxfp8-exact", "fp8-block", "mxfp4", "nvfp4"):
+        for name in ("bf16", "mxfp8", "mxfp8, W's copy saved", "mxfp8-exact", "fp8-block", "mxfp4", "nvfp4"):
             layer = make_layer(name, linear)
             step = make_step(layer, x, dy)
             first = step()  # held, since gradients that are freed late would lower the next step's peak

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 from benchmarks.measure import Row, checked_error, label, peak_bytes, random_matrix, wall_seconds
 from benchmarks.rows import HAS_LIGER, Function
-from gpuopt.ops.cross_entropy.function import linear_cross_entropy
+from gpuopt.quant.head.function import linear_cross_entropy
 
 Tensor = torch.Tensor
-SHAPES = [(16384, 4096, 32000), (8192, 4096, 128256)]
+SHAPES = [(16384, 4096, 32000), (16384, 2048, 128256)]
+FP8 = "gpuopt, FP8 backward"
 
 
 def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -20,7 +21,8 @@ def _eager(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def _contenders() -> dict[str, Function]:
-    functions: dict[str, Function] = {"gpuopt": linear_cross_entropy, "eager": _eager}
+    functions: dict[str, Function] = {"gpuopt": linear_cross_entropy}
+    functions |= {FP8: partial(linear_cross_entropy, fp8_backward=True), "eager": _eager}
     if HAS_LIGER:
         module = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
         for name, dtype in (("Liger", None), ("Liger, float32 sums", torch.float32)):
@@ -43,7 +45,7 @@ def loss() -> Iterator[Row]:
         expected = works["eager"]()
         for name, work in works.items():
             for found, true in zip(work(), expected, strict=True):
-                checked_error(name, found, true, 2e-2)
+                checked_error(name, found, true, 6e-2 if name == FP8 else 2e-2)
         for name, seconds in wall_seconds(works, seconds=0.1).items():
             figures = {"ms": round(seconds * 1e3, 2), "peak MiB": round(peak_bytes(works[name]) / 2**20)}
             yield {"shape": label((tokens, features, classes)), "op": name, **figures}

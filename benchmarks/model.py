@@ -133,7 +133,7 @@ def jobs(chosen: Sequence[str] = tuple(JOBS), contenders: Sequence[str] | None =
 
 def llama() -> list[Row]:
     """Four layers of Llama 3 8B's shape, vocabulary 32000, 4 x 4096 tokens, with no optimizer."""
-    others = ["torchao rowwise, compiled"] * HAS_TORCHAO + ["gpuopt, no cuBLAS, compiled"]
+    others = ["torchao rowwise, compiled"] * HAS_TORCHAO + ["gpuopt, bf16 head, compiled"]
     return _apart(compare, FOUR_LAYERS, ["bf16", *CONTENDERS, *others])
 
 

@@ -17,7 +17,7 @@ from transformer import HEAD_SIZE, Transformer
 import gpuopt
 
 MX_RECIPES = [f"{name}{suffix}" for name in ("mxfp8", "mxfp4") for suffix in ("", "-exact", "-folded")]
-RECIPES = ("bf16", *MX_RECIPES, "fp8-block", "nvfp4", "bitnet")
+RECIPES = ("bf16", *MX_RECIPES, "mxfp8-local", "fp8-block", "nvfp4", "bitnet")
 HELD_OUT_BATCHES = 32
 UNTIMED_STEPS = 10  # these compile the kernels
 LOGGED_POINTS = 10

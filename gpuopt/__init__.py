@@ -19,10 +19,10 @@ from gpuopt.nn.norm import RMSNorm
 from gpuopt.nn.tiled import TiledLinear
 from gpuopt.ops.activation.function import gelu, swiglu
 from gpuopt.ops.attention.function import attention
-from gpuopt.ops.cross_entropy.function import linear_cross_entropy
 from gpuopt.ops.matmul.function import matmul
 from gpuopt.ops.norm.function import add_rms_norm, rms_norm
 from gpuopt.ops.softmax.function import softmax
+from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.quant.linear.function import mx_linear
 from gpuopt.quant.quantize import QuantizedTensor, quantize, quantize_both
 from gpuopt.quant.recipe import Recipe

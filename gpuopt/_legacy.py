@@ -7,6 +7,7 @@ from gpuopt.models import hf
 from gpuopt.models.audit import advice, measure, report
 from gpuopt.models.convert import encoders, fused, layers, loss, patching, recompute, reuse
 from gpuopt.models.io import export, load, save
+from gpuopt.quant.head.function import linear_cross_entropy
 
 _MOVED = {
     "models.around_frozen._warn_of_save_pretrained": hf._warn_of_save_pretrained,
@@ -34,6 +35,7 @@ _MOVED = {
     "models.reuse.reuse_weights": reuse.reuse_weights,
     "models.save.save": save.save,
     "nn.graft._blank": patching._blank,
+    "ops.cross_entropy.function.linear_cross_entropy": linear_cross_entropy,
 }
 
 # Importing a path imports gpuopt first, and then finds the path here.

@@ -87,7 +87,7 @@ def _check_format(device: torch.device, shape: tuple[int, int], format: str) -> 
     return "equal"
 
 
-@cache  # a bare name is the same arithmetic as its -exact or its -folded
+@cache  # a bare name is the same arithmetic as one with a suffix
 def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe, limit: float) -> str:
     (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
     x, weight, bias, dy = _random(M, K), _random(N, K), _random(N), _random(M, N)
@@ -148,13 +148,15 @@ def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     return f"error {_compare(['Y', 'dX', *names], found, expected, 5 * _LIMIT):.1e}"
 
 
-def _check_loss(device: torch.device, sizes: tuple[int, int, int]) -> str:
+def _check_loss(device: torch.device, sizes: tuple[int, int, int], fp8_backward: bool) -> str:
     M, K, N = sizes
     inputs, target = (_random(M, K), _random(N, K) / K**0.5), torch.randint(N, (M,), generator=_generator)
-    ours = _train(partial(gpuopt.linear_cross_entropy, target=target.to(device)), inputs, torch.ones(()), device)
+    function = partial(gpuopt.linear_cross_entropy, target=target.to(device), fp8_backward=fp8_backward)
+    ours = _train(function, inputs, torch.ones(()), device)
     true = _train(lambda *pair: F.cross_entropy(F.linear(*pair), target), inputs, torch.ones(()), torch.float32)
     found, expected = ([torch.atleast_1d(result) for result in results] for results in (ours, true))
-    return f"error {_compare(['the loss', 'dX', 'dW'], found, expected, 2 * _LIMIT):.1e}"
+    limit = _quantizing_limit("mxfp8") if fp8_backward else 2 * _LIMIT
+    return f"error {_compare(['the loss', 'dX', 'dW'], found, expected, limit):.1e}"
 
 
 def _attend(function: Callable[..., Tensor], causal: bool, x: Tensor) -> Tensor:
@@ -174,7 +176,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     recipes["mxfp8, E5M2 dY"] = Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
     for name, recipe in recipes.items():
         assert recipe.forward is not None
-        settled = replace(recipe, folded=choose_path(gpu, recipe, recipe.forward).arithmetic == "folded")
+        path = choose_path(gpu, recipe, recipe.forward)
+        settled = replace(recipe, folded="local" if path.arithmetic == "local" else path.folds)
         limit = _quantizing_limit(recipe.forward[0])
         yield f"{name}: {describe_paths(gpu, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
     yield f"bitnet: {bitnet.choose_path(gpu)}", partial(_check_bit_linear, device, (M, K, N))
@@ -196,7 +199,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     for width, causal in ((128, True), (160, False)):
         pair = (partial(_attend, function, causal) for function in (gpuopt.attention, F.scaled_dot_product_attention))
         yield f"attention, head size {width}", partial(op, *pair, _random(M, 4 * width))
-    yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N))
+    yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N), False)
+    yield "linear_cross_entropy, FP8 backward", partial(_check_loss, device, (M, K, N), True)
     yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N))
 
 

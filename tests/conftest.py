@@ -19,6 +19,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 
 from gpuopt.quant import cast  # noqa: E402
+from gpuopt.quant.head import backward as head  # noqa: E402
 from gpuopt.quant.linear import passes  # noqa: E402
 from gpuopt.runtime import compat  # noqa: E402
 from gpuopt.runtime import device as devices  # noqa: E402
@@ -119,7 +120,7 @@ def blackwell(request, monkeypatch):
     return _enter(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["mxfp8-folded", "mxfp8-exact", "mxfp4-folded", "nvfp4", "fp8-block"])
+@pytest.fixture(params=["mxfp8-local", "mxfp8-folded", "mxfp8-exact", "mxfp4-folded", "nvfp4", "fp8-block"])
 def recipe(request):
     """A recipe for each way through the casts and the matmuls."""
     return request.param
@@ -130,7 +131,7 @@ def replanned():
     """For a test that changes how kernels are chosen: no plan comes from another test, or is left for one."""
 
     def forget():
-        for function in (cast._cast, passes.forward, passes.backward):
+        for function in (cast._cast, passes.forward, passes.backward, head._cast_gradient, head._product):
             function.plans.cache_clear()
 
     forget()

@@ -57,6 +57,11 @@ def correct_low_precision():
         """Triton 3.9 spreads a scalar mask in the dtype of what was compared. In 3.6 a mask may be a bare array."""
         return load(self, pointers, interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1), *rest, **named)
 
+    def reduce(self, inputs, apply=interpreter.ReduceOps.apply_impl):
+        """A function that the interpreter does not know is called once for each element."""
+        return self.min_max(inputs[0], np.max) if self.combine_fn.fn.__name__ == "larger" else apply(self, inputs)
+
+    interpreter.ReduceOps.apply_impl = reduce
     interpreter.InterpreterBuilder.create_masked_load = masked_load
     interpreter.InterpreterBuilder.create_dot_scaled = dot_scaled
     libdevice.exp = lambda x: tl.exp(x)

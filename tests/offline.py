@@ -93,7 +93,13 @@ def kind_of(launch, arguments):
     tensors, constants = [getattr(argument, "base", argument) for argument in arguments[:2]], launch.constants
     jobs = frozenset((job.kind, job.tile.registers) for job in constants.get("JOBS", ()))
     parts = getattr(constants.get("STEP"), "__name__", None), constants.get("PACKING"), constants.get("SHARED") is None
-    return launch.kernel.fn, jobs, *parts, *(getattr(tensor, "dtype", None) for tensor in tensors)
+    return (
+        launch.kernel.fn,
+        jobs,
+        *parts,
+        constants.get("LOCAL"),
+        *(getattr(tensor, "dtype", None) for tensor in tensors),
+    )
 
 
 def is_fragile(launch):
@@ -175,6 +181,7 @@ def losses():
     target = torch.empty(4096, dtype=torch.long, device="meta")
     for classes, options in ((1000, {}), (50257, {}), (262144, {"softcap": 30.0, "label_smoothing": 0.1})):
         gpuopt.linear_cross_entropy(leaf(4096, 1024), leaf(classes, 1024), target, **options).backward()
+    gpuopt.linear_cross_entropy(leaf(4096, 1024), leaf(50257, 1024), target, fp8_backward=True, **options).backward()
 
 
 def attend(tokens, width, dtype=torch.bfloat16):
@@ -199,7 +206,7 @@ def attentions(compiled):
 
 
 def fused_nodes():
-    for recipe in ("mxfp8-folded", "mxfp8-exact"):
+    for recipe in ("mxfp8-local", "mxfp8-folded", "mxfp8-exact"):
         norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
         y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.bfloat16, norm=norm, recipe=recipe)(leaf(8192, 4096))
         y.backward(torch.empty_like(y))
@@ -274,11 +281,11 @@ def other_recipes(capability):
 
 def main(capability, options):
     compiled = compile_instead_of_launching(capability, options)
-    for recipe in ("mxfp8-folded", "mxfp8-exact"):
+    for recipe in ("mxfp8-local", "mxfp8-folded", "mxfp8-exact"):
         train(recipe, 8192, 4096, 2048, bias=True)
-    train("mxfp8-folded", 64, 128, 96, bias=True)
-    train("mxfp8-folded", 1024, 2048, 1536)
-    gpuopt.mx_linear(leaf(1024, 4096).detach(), leaf(2047, 4096).detach(), recipe="mxfp8-folded")  # too odd for TMA
+    train("mxfp8-local", 64, 128, 96, bias=True)
+    train("mxfp8-local", 1024, 2048, 1536)
+    gpuopt.mx_linear(leaf(1024, 4096).detach(), leaf(2047, 4096).detach(), recipe="mxfp8-local")  # too odd for TMA
     if capability == 90:
         train(gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8")), 8192, 4096, 2048, torch.float32)
         train("mxfp8-exact", 8192, 4096, 2048, torch.float32)

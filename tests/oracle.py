@@ -84,7 +84,7 @@ def assert_results(results, x, weight, bias, dy, recipe):
         options["hadamard"] = recipe.hadamard and actual is dw and all(fp4)
         stochastic = recipe.stochastic_rounding and actual is not y and fp4[0]
         a = rounded(a, formats[0], recipe.folded, **options, seed=seed if stochastic else None, columns=actual is dw)
-        b = rounded(b, formats[1], recipe.folded, **options)
+        b = rounded(b, formats[1], bool(recipe.folded), **options)
         suits_fp8 = formats[0].startswith("fp8") or (formats[0].startswith("mx") and recipe.folded)
         assert_product(actual, a, b, added, uses_fp8_cores(x.device, suits_fp8))
     if bias is not None:

@@ -46,13 +46,16 @@ def ratio(a, b):
 
 
 def rounded(x, format="mxfp8", folded=False, *, free=False, hadamard=False, seed=None, columns=False):
-    """Matrix x in float64, quantized along its rows and dequantized. Rotated, its rows stay padded to whole blocks."""
+    """Matrix x in float64, quantized along its rows and dequantized. Rotated, its rows stay padded to whole blocks.
+
+    `folded` is "local" only for a product's first operand.
+    """
     element, shared, block = FORMATS[format]
-    (rows, length), folded = x.shape, folded and format.startswith("mx")
+    (rows, length), folded = x.shape, format.startswith("mx") and folded
     if x.numel() == 0:
         return x.double()
     if folded and element != E2M1:
-        block = length
+        block = 256 if folded == "local" else length
     blocks = F.pad(x.detach().float(), (0, -length % block, 0, -rows % shared)).unflatten(1, (-1, block))
     if hadamard:
         blocks = rules.rotate(blocks, x.dtype)

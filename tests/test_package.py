@@ -17,6 +17,18 @@ def test_imports_point_down():
                 assert LAYERS.index(node.module.split(".")[1]) <= layer, f"{path} imports {node.module}"
 
 
+def test_device_functions_annotate_only_constants():
+    """Triton runs any other annotated assignment twice.
+
+    A barrier that is made twice is left in memory that goes to data, and overwrites it when processes share the GPU.
+    """
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(name) for name in node.decorator_list):
+                for line in (line for line in ast.walk(node) if isinstance(line, ast.AnnAssign)):
+                    assert ast.unparse(line.annotation).endswith("constexpr"), f"{path}:{line.lineno}"
+
+
 def test_imports_point_down_within_models():
     order = ["report", "preserve", "hf", "discover", "convert", "audit", "freeze", "io"]
     for path in set(PACKAGE.glob("models/**/*.py")) - {PACKAGE / "models" / "__init__.py"}:

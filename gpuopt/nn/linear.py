@@ -100,7 +100,8 @@ class MXLinear(Quantized, nn.Linear):
     Parameters, initialisation and `state_dict` are those of `nn.Linear`, and stay in high precision.
 
     Args:
-        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "mxfp8-local"; "nvfp4"; "fp8-block"; or a
+            `Recipe`.
     """
 
     _was_built = False  # by its constructor, and not by `convert`

@@ -12,9 +12,13 @@ from gpuopt.runtime.device import Device
 
 @dataclass(frozen=True)
 class Path:
-    arithmetic: str  # "folded", "exact" or "native", which is exact too
+    arithmetic: str  # "local", "folded", "exact" or "native", which is exact too
     cores: str | None  # None where the reference runs
     decoded: bool  # operands are multiplied as bfloat16 values, not as codes
+
+    @property
+    def folds(self) -> bool:
+        return self.arithmetic in ("local", "folded")
 
     def __str__(self) -> str:
         return f"{self.arithmetic} ({f'{self.cores} tensor cores' if self.cores else 'PyTorch reference'})"
@@ -27,7 +31,8 @@ def choose_path(device: Device, recipe: Recipe, formats: tuple[str, str]) -> Pat
     """
     first, second = (FORMATS[name] for name in formats)
     folded = first.scale is MX and (device.capability in (89, 90) if recipe.folded is None else recipe.folded)
-    arithmetic, suits_fp8 = "folded" if folded else "exact", folded or first.scale is FLOAT
+    arithmetic = "exact" if not folded else "local" if first.is_mxfp8 and recipe.folded is not True else "folded"
+    suits_fp8 = bool(folded) or first.scale is FLOAT
     if not device.has_kernels:
         return Path(arithmetic, None, decoded=not suits_fp8)
     if suits_fp8 and device.has_fp8:
@@ -65,11 +70,12 @@ class Encodings(NamedTuple):
     x_columns: Stages
 
 
-def _stages(format: Format, path: Path, recipe: Recipe, stochastic: bool, hadamard: bool) -> Stages:
-    folded = path.arithmetic == "folded"
+def _stages(format: Format, path: Path, recipe: Recipe, is_first: bool, stochastic: bool, hadamard: bool) -> Stages:
+    local = is_first and path.arithmetic == "local"
+    folded = path.folds and not local
     rounding = recipe.scale_rounding if format.scale is FLOAT else format.scale.roundings[0]
     if format.is_mxfp8:
-        stored = Encoding(format, rounding, folded=folded)
+        stored = Encoding(format, rounding, folded=folded, local=local)
         read = replace(stored, decoded=True) if path.decoded else stored
         return Stages(stored, read, read)
     read = stored = Encoding(format, rounding, stochastic=stochastic and format.is_fp4, hadamard=hadamard)
@@ -85,7 +91,8 @@ def choose_encodings(device: Device, recipe: Recipe) -> Encodings:
             return Stages(), Stages()
         path, (first, second) = choose_path(device, recipe, names), (FORMATS[name] for name in names)
         hadamard = hadamard and first.is_fp4 and second.is_fp4  # it cancels only if both have it
-        return _stages(first, path, recipe, stochastic, hadamard), _stages(second, path, recipe, False, hadamard)
+        left = _stages(first, path, recipe, True, stochastic, hadamard)
+        return left, _stages(second, path, recipe, False, False, hadamard)
 
     return Encodings(
         *product(recipe.forward, False, False),

@@ -90,6 +90,7 @@ FORMATS = {
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 NV_RANGE = E2M1.max_value * E4M3.max_value  # what a tensor's amax is scaled to
+LOCAL_BLOCK = 256  # how much of K the FP8 matmuls sum before they promote, where a scale costs them nothing
 FOLD_HEADROOM = E4M3.max_exponent - E2M1.max_exponent  # binades that a line's largest MXFP4 block moves up by
 # Bit i is set where the Hadamard transform negates element i of a block. The first 16 are TransformerEngine's.
 HADAMARD_SIGNS = 0x3A65D7E8

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpuopt.quant.formats import FLOAT, Format
+from gpuopt.quant.formats import FLOAT, LOCAL_BLOCK, Format
 from gpuopt.runtime.memory import empty, round_up
 
 
@@ -15,18 +15,24 @@ class Encoding:
     """How a copy is made and stored. Hashed by identity: make each once, in a cached function.
 
     A copy is a set of lines, each running along the reduction axis: the rows of a matrix, or its columns.
-    A cast folds or decodes only MXFP8. Other formats it writes as their own codes, which `expand` then reads.
+    Only MXFP8 is cast folded, local or decoded. Other formats are cast to their own codes, which `expand` reads.
     """
 
     format: Format
     scale_rounding: str = "up"
     folded: bool = False  # one float32 scale per line, in place of one byte per block
+    local: bool = False  # one float32 scale per LOCAL_BLOCK of a line
     decoded: bool = False  # the values that the codes and block scales stand for, in bfloat16
     # Each line of codes is contiguous and zero-padded, as a matmul reads it, and block scales are [blocks, lines].
     # Otherwise both have the orientation of the source.
     for_matmul: bool = True
     stochastic: bool = False  # FP4 only
     hadamard: bool = False  # FP4 columns only: each block is rotated first
+
+    @property
+    def block(self) -> int:
+        """Elements along a line that share a scale, unless the whole line does."""
+        return LOCAL_BLOCK if self.local else self.format.block
 
     @property
     def padding(self) -> int:
@@ -94,7 +100,7 @@ def find_copy(tensors: dict[str, torch.Tensor], name: str, encoding: Encoding | 
 
 def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
     """How many block scales are stored across the lines, and along each."""
-    block, step = encoding.format.block, encoding.scale_step
+    block, step = encoding.block, encoding.scale_step
     stored = round_up(length, encoding.padding) if encoding.for_matmul else length
     return round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
 
@@ -121,7 +127,7 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     if encoding.decoded:
         return Operand(data, None, encoding)
     across, along = scale_grid(lines, length, encoding)
-    dtype = torch.float32 if encoding.format.scale is FLOAT else torch.uint8
+    dtype = torch.float32 if encoding.format.scale is FLOAT or encoding.local else torch.uint8
     return Operand(data, empty(x, (encoding.header + across * along,), dtype), encoding)
 
 

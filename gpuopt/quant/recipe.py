@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from gpuopt.quant.formats import FLOAT, FORMATS, Format, get_format
 from gpuopt.runtime.checks import check_choice, check_flag
@@ -23,9 +23,10 @@ class Recipe:
         input_grad: Formats of dY and W in dX = dY W.
         weight_grad: Formats of dY and X in dW = dY^T X.
         folded: For MX products, True keeps one scale per line, which FP8 tensor cores can use; False keeps every
-            block's own. None folds on Hopper and Ada only.
+            block's own. "local" folds too, but keeps a scale for every 256 elements of a first operand in MXFP8.
+            None is "local" on Hopper and Ada, and False elsewhere.
         requantize_weight: True quantizes W again in backward, to the same bits, and saves no copy of it.
-            None does so for frozen weights and under FSDP.
+            None does so unless the copy is FP4, of a weight that is trained and not sharded.
         stochastic_rounding: Round dY stochastically wherever it is FP4.
         hadamard: Rotate each block of tokens in dW's operands, if both are FP4.
         scale_rounding: For block FP8, "up" gives power-of-two scales and "none" free ones.
@@ -34,7 +35,7 @@ class Recipe:
     forward: tuple[str, str] | None = ("mxfp8", "mxfp8")
     input_grad: tuple[str, str] | None = ("mxfp8", "mxfp8")
     weight_grad: tuple[str, str] | None = ("mxfp8", "mxfp8")
-    folded: bool | None = None
+    folded: bool | Literal["local"] | None = None
     requantize_weight: bool | None = None
     stochastic_rounding: bool = False
     hadamard: bool = False
@@ -42,10 +43,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         formats = [format for product in PRODUCTS for format in _checked_formats(product, getattr(self, product))]
-        for option in ("folded", "requantize_weight"):
-            value = getattr(self, option)
-            if value is not None and not isinstance(value, bool):
-                raise TypeError(f"{option} must be True, False or None; got {value!r}")
+        if not (isinstance(self.folded, bool | None) or self.folded == "local"):
+            raise TypeError(f"folded must be True, False, 'local' or None; got {self.folded!r}")
+        if not isinstance(self.requantize_weight, bool | None):
+            raise TypeError(f"requantize_weight must be True, False or None; got {self.requantize_weight!r}")
         for option in _FP4_OPTIONS:
             value = getattr(self, option)
             check_flag(option, value)
@@ -84,6 +85,7 @@ RECIPES = {
     "mxfp8": Recipe(),
     "mxfp8-exact": Recipe(folded=False),
     "mxfp8-folded": Recipe(folded=True),
+    "mxfp8-local": Recipe(folded="local"),
     "mxfp4": _MXFP4,
     "mxfp4-exact": replace(_MXFP4, folded=False),
     "mxfp4-folded": replace(_MXFP4, folded=True),
@@ -110,8 +112,15 @@ def quantizes_all(recipe: Recipe) -> bool:
 
 
 def requantizes(recipe: Recipe, sharded: bool, trained: bool) -> bool:
-    """A saved copy of W would outlive the gathered weight of every layer at once, or add half to a frozen model."""
-    return sharded or not trained if recipe.requantize_weight is None else recipe.requantize_weight
+    """Saved FP8 copies would add half to the weights' memory, and any would outlive every layer's gathered weight."""
+    if recipe.requantize_weight is not None:
+        return recipe.requantize_weight
+    return sharded or not trained or recipe.input_grad is None or not FORMATS[recipe.input_grad[1]].is_fp4
+
+
+def may_scan(recipe: Recipe, formats: tuple[str, str] | None) -> bool:
+    """Whether on some device the second of a product's operands has line scales, and so needs its lines' amax."""
+    return formats is not None and recipe.folded is not False and FORMATS[formats[1]].is_mxfp8
 
 
 def recipe_label(recipe: Recipe) -> str:
@@ -135,5 +144,5 @@ def from_text(text: str) -> Recipe:
     fields: dict[str, Any] = {option: option in parts for option in _FP4_OPTIONS}
     for product, names in zip(PRODUCTS, parts, strict=False):
         fields[product] = tuple(names.split("*")) if names else None
-    fields["folded"] = {"True": True, "False": False, "None": None}[parts[3]]
+    fields["folded"] = {"True": True, "False": False, "None": None, "local": "local"}[parts[3]]
     return Recipe(**fields, scale_rounding="none" if "free" in parts else "up")

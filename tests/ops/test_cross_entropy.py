@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpuopt.ops.cross_entropy import reference, sweep
 from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
-from gpuopt.ops.cross_entropy.function import linear_cross_entropy
+from gpuopt.quant.head.function import linear_cross_entropy
 from tests.ops.cases import evaluate, leaves_of
 from tests.oracle import DTYPES, assert_same, layouts, relative_error, require_memory
 from tests.watch import Recorder, saved_by

@@ -21,6 +21,7 @@ ENCODINGS = {
     for folded in (False, True)
     for decoded in (False, True)
 }
+LOCAL, FOLDED = Encoding(FORMATS["mxfp8"], local=True), ENCODINGS["mxfp8", True, False]
 PUBLIC = Encoding(FORMATS["mxfp8"], for_matmul=False)
 
 
@@ -37,6 +38,18 @@ def _either_way_to_fold(request, monkeypatch, replanned):
 @pytest.mark.parametrize("key", ENCODINGS, ids=str)
 def test_each_encoding_matches_the_reference(kernel_device, key):
     assert_cast(hard_values(kernel_device, 70, 144, torch.bfloat16), ENCODINGS[key], ENCODINGS[key])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(LOCAL, None), (None, LOCAL), (LOCAL, LOCAL), (LOCAL, FOLDED), (FOLDED, LOCAL), (LOCAL, PUBLIC)],
+    ids=["rows", "columns", "both", "X", "folded rows", "exact columns"],
+)
+def test_local_copies_match_the_reference(kernel_device, rows, columns):
+    on_gpu = kernel_device.type == "cuda"
+    assert_cast(hard_values(kernel_device, *((1040, 2064) if on_gpu else (262, 272)), torch.bfloat16), rows, columns)
+    x = problem(kernel_device, *((700, 530) if on_gpu else (9, 270)), dtype=torch.float32)[0]
+    assert_cast(x.T, rows, columns, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -76,7 +89,7 @@ def test_a_single_line_is_padded_with_zeros(device, key):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("encoding", [*list(ENCODINGS.values())[:3], PUBLIC])
+@pytest.mark.parametrize("encoding", [*list(ENCODINGS.values())[:3], LOCAL, PUBLIC])
 def test_many_tiles_in_each_register_layout(cuda, encoding, dtype):
     """The dtype, the alignment and the strides each change how Triton spreads a tile over threads."""
     x = problem(cuda, 1040, 2064, dtype=dtype)[0]
@@ -91,4 +104,5 @@ def test_column_sums_are_reduced_in_float32(real_device):
 
 @pytest.mark.parametrize("shape", [(0, 40), (40, 0)], ids=str)
 def test_lines_of_no_length_get_their_scales(device, shape):
-    assert_cast(torch.zeros(shape, device=device), *[ENCODINGS["mxfp8", True, False]] * 2, torch.float32)
+    for rows, columns in ((FOLDED, FOLDED), (LOCAL, FOLDED), (LOCAL, LOCAL)):
+        assert_cast(torch.zeros(shape, device=device), rows, columns, torch.float32)

@@ -83,7 +83,7 @@ def test_random_shapes_and_layouts(device, recipe, shape, choices, has_bias):
     assert_linear(x, weight, bias if has_bias else None, dy, recipe)
 
 
-@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("folded", [False, True, "local"])
 @pytest.mark.parametrize(
     "products",
     [
@@ -147,6 +147,25 @@ def test_opposed_scales_harm_folding_and_not_exact(device):
     assert relative_error(gpuopt.mx_linear(x, weight, recipe="mxfp8-folded"), true) > 0.2
 
 
+def test_each_256_elements_of_a_first_operand_have_their_own_scale(any_device):
+    x, weight, _, dy = problem(any_device, 270, 270, 270)
+    x[:, 256:] /= 2**20
+    dy[256:] /= 2**20
+    dy[:, 256:] /= 2**20
+    weight[:256, :40], weight[:40, :256], x[:256, :40] = 0, 0, 0  # so that some results are of the small values alone
+    assert_linear(x, weight, None, dy, "mxfp8-local")
+
+
+@pytest.mark.parametrize("spike", [1e5, 1e6, 1e9])
+def test_a_spike_in_one_tokens_gradient_spares_all_but_its_neighbours(real_device, spike):
+    """Where that token's input is zero. Of the other tokens, 1 in 64 shares its scale, which may flush them."""
+    x, dy = torch.randn(16384, 32, device=real_device).relu(), torch.randn(16384, 24, device=real_device)
+    x[300], dy[300] = 0, dy[300].sign() * spike
+    true, weight = dy.double().T @ x.double(), x.new_ones(24, 32)
+    local, folded = (relative_error(run(x, weight, None, dy, f"mxfp8-{kind}")[2], true) for kind in ("local", "folded"))
+    assert local < {1e5: 0.05}.get(spike, 0.15) and folded > 2 * local
+
+
 def test_the_float32_matmul_setting_changes_no_bits(real_device, recipe):
     tensors = problem(real_device, dtype=torch.float32)
     expected = run(*tensors, recipe)
@@ -157,19 +176,30 @@ def test_the_float32_matmul_setting_changes_no_bits(real_device, recipe):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_a_small_folded_step_is_five_launches(kernel_device, launches):
-    run(*problem(kernel_device, 2048, 32, 16), "mxfp8-folded")
-    assert jobs_of(launches) == [["strips", "strips"], ["strips"]]
+@pytest.mark.parametrize(
+    ("recipe", "forward", "backward"),
+    [("mxfp8-folded", ["strips"], ["strips"]), ("mxfp8-local", ["rows", "strips"], ["squares", "strips"])],
+)
+def test_a_small_step_is_five_launches(kernel_device, launches, recipe, forward, backward):
+    run(*problem(kernel_device, 2048, 32, 16), recipe)
+    assert jobs_of(launches) == [["strips", *forward], [*backward, "strips"]]
     assert (
         len([name for name in names_of(launches) if name != "finish_tail"]) == 5 or not describe(kernel_device).has_fp8
     )
+
+
+@pytest.mark.parametrize(("recipe", "scans"), [("mxfp8-folded", 1), ("mxfp8-local", 0)])
+def test_backward_scans_no_weight_and_only_a_folded_dy(kernel_device, launches, recipe, scans):
+    x, weight, _, dy = problem(kernel_device, 2049, 32, 16)
+    y = gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(), recipe=recipe)
     launches.clear()
-    run(*problem(kernel_device, 2049, 32, 16)[:2], None, problem(kernel_device, 2049, 32, 16)[3], "mxfp8-folded")
-    assert jobs_of(launches, "scan_kernel") == [["tiles", "tiles"], ["tiles"]]  # X has become too tall
+    y.backward(dy)
+    assert jobs_of(launches, "scan_kernel") == [["rows"]] * scans
 
 
-def test_a_row_copy_alone_takes_no_scan(kernel_device, launches):
+@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-local"])
+def test_a_row_copy_alone_takes_no_scan(kernel_device, launches, recipe):
     x, weight, _, _ = problem(kernel_device, 2049, 40, 16)
-    y = gpuopt.mx_linear(x, weight, recipe="mxfp8-folded")
-    assert jobs_of(launches) == [["rows", "rows"]] and "scan" not in names_of(launches)
-    assert_same(y, gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(), recipe="mxfp8-folded"))
+    y = gpuopt.mx_linear(x, weight, recipe=recipe)
+    assert [job for jobs in jobs_of(launches) for job in jobs] == ["rows", "rows"] and "scan" not in names_of(launches)
+    assert_same(y, gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(), recipe=recipe))

@@ -16,20 +16,22 @@ from tests.watch import saved_by
 
 def test_only_quantized_column_copies_are_saved(device, recipe):
     x, weight, bias, _ = (tensor.requires_grad_() for tensor in problem(device, 256, 64, 32))
-    x_codes, x_scale, w_codes, _, *seed = saved_by(lambda: gpuopt.mx_linear(x, weight, bias, recipe=recipe))
+    copying = Recipe.named(recipe, requantize_weight=False)
+    x_codes, x_scale, w_codes, _, *seed = saved_by(lambda: gpuopt.mx_linear(x, weight, bias, recipe=copying))
     packed = 2 if "fp4" in recipe else 1
     assert [part.numel() for part in seed] == [1] * ("fp4" in recipe)
     assert [(codes.dtype, len(codes)) for codes in (x_codes, w_codes)] == [(torch.uint8, 64)] * 2
-    scale_bytes = {"mxfp8-folded": 64 * 4, "nvfp4": 64 * 16 + 16}.get(recipe, 64 * 8)
+    scale_bytes = {"mxfp8-local": 64 * 4, "mxfp8-folded": 64 * 4, "nvfp4": 64 * 16 + 16}.get(recipe, 64 * 8)
     assert [part.untyped_storage().nbytes() for part in (x_codes, x_scale)] == [64 * 256 // packed, scale_bytes]
 
 
-def test_a_frozen_weight_is_not_copied_unless_the_recipe_says_so(real_device):
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_weight_is_copied_only_if_trained_in_fp4(real_device, recipe, trained):
     x, weight, _, _ = problem(real_device)
-    (saved,) = saved_by(lambda: gpuopt.mx_linear(x.requires_grad_(), weight))
-    assert saved is weight
-    codes, _ = saved_by(lambda: gpuopt.mx_linear(x, weight, recipe=Recipe(requantize_weight=False)))
-    assert codes.dtype == torch.uint8
+    saved = saved_by(lambda: gpuopt.mx_linear(x.requires_grad_(), weight.requires_grad_(trained), recipe=recipe))
+    codes = [tensor for tensor in saved if tensor.dtype == torch.uint8 and tensor.dim() == 2]
+    is_copied = trained and "fp4" in recipe
+    assert (len(codes), any(tensor is weight for tensor in saved)) == (trained + is_copied, not is_copied)
 
 
 def test_only_what_a_gradient_needs_is_made(device, recipe, monkeypatch, steps, replanned):

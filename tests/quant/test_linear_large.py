@@ -12,8 +12,10 @@ from tests.oracle import assert_results, assert_same, problem, require_memory, r
 def test_more_than_2_to_the_31_elements(cuda):
     require_memory(48)
     tokens = 2**23 + 32
-    cases = [(name, 256) for name in ("mxfp8-folded", "mxfp8-exact", "mxfp4-folded", "nvfp4", "fp8-block")]
-    for name, out_features in (*cases, ("mxfp8-folded", 257)):
+    cases = [
+        (name, 256) for name in ("mxfp8-local", "mxfp8-folded", "mxfp8-exact", "mxfp4-folded", "nvfp4", "fp8-block")
+    ]
+    for name, out_features in (*cases, ("mxfp8-local", 257)):
         recipe = Recipe.named(name, stochastic_rounding=False)
         tail_x, weight, bias, tail_dy = problem(cuda, 32, 256, out_features)
         x, dy = tail_x.new_zeros(tokens, 256), tail_x.new_zeros(tokens, out_features)

@@ -41,18 +41,25 @@ def forced(request, device, monkeypatch):
     return device
 
 
-@pytest.fixture(params=[("mxfp8", "mxfp8"), ("fp8-1x128", "fp8-128x128"), ("fp8-1x128", "fp8-1x128")], ids="*".join)
+@pytest.fixture(
+    params=[("local", "mxfp8"), ("mxfp8", "mxfp8"), ("fp8-1x128", "fp8-128x128"), ("fp8-1x128", "fp8-1x128")],
+    ids="*".join,
+)
 def formats(request):
-    """MXFP8 is folded, and block FP8 has free scales."""
+    """MXFP8 is folded unless it is called local, and block FP8 has free scales."""
     return request.param
 
 
 def values(x, format):
+    if format == "local":
+        return rounded(x, folded="local")
     return rounded(x, format, folded=True, free=format.startswith("fp8"))
 
 
 def quantized(x, formats, side):
-    device, folded = describe(x.device), formats[0].startswith("mx")
+    device, folded = describe(x.device), not formats[0].startswith("fp8")
+    if formats[side] == "local":
+        return cast(Device(), x, Encoding(FORMATS["mxfp8"], local=True, decoded=not device.has_fp8), None).rows
     options = dict(folded=True, decoded=not device.has_fp8) if folded else dict(scale_rounding="none")
     return cast(Device(), x, Encoding(FORMATS[formats[side]], **options), None).rows
 
@@ -125,7 +132,8 @@ def test_long_sums_keep_their_low_bits(forced, formats, mean):
 
 def test_opposite_extremes_of_scale_cancel(forced, formats):
     a, b, _, _ = problem(forced, dtype=torch.float32)
-    found = multiply(a * 2.0**120, b * 2.0**-110, formats, torch.float32)
+    power = 100 if formats[0] == "local" else 120  # a local scale is applied while b's codes are still up to 448
+    found = multiply(a * 2.0**power, b * 2.0 ** (10 - power), formats, torch.float32)
     assert_same(found, multiply(a, b, formats, torch.float32) * 2**10)
 
 

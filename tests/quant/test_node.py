@@ -37,15 +37,13 @@ def test_equals_separate_layers(real_device, recipe, kind):
     compare(Node(recipe, **KINDS[kind]).to(real_device, BF16), leaf(real_device, 3, 23, 80))
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-exact"])
+@pytest.mark.parametrize("recipe", ["mxfp8-local", "mxfp8-folded", "mxfp8-exact"])
 def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
     node = Node(recipe, **KINDS["norm, gated"] | {"widths": (67, 67)}, features=45).to(kernel_device, BF16)
     compare(node, leaf(kernel_device, 70, 45))
-    jobs, scans = (
-        [job for launch in jobs_of(launches, kernel) for job in launch] for kernel in ("cast_kernel", "scan_kernel")
-    )
-    assert jobs.count("rows+") == jobs.count("tiles+") == 2
-    assert scans.count("tiles+") == (2 if recipe == "mxfp8-folded" else 0)
+    jobs = [job for launch in jobs_of(launches) + jobs_of(launches, "scan_kernel") for job in launch]
+    # Each prologue runs once in each pass, but that folded copies of the activation's gradients need a scan.
+    assert sum(job.endswith("+") for job in jobs) == 4 + (recipe == "mxfp8-folded")
     assert names_of(launches).count("activation") == names_of(launches).count("rms_norm") == 1  # by the separate layers
 
 
@@ -53,11 +51,10 @@ def test_projections_share_their_launches(kernel_device, tiled, launches, monkey
     if not describe(kernel_device).has_fp8:
         pytest.skip("decoded products go in turn")
     monkeypatch.setattr("gpuopt.quant.linear.passes.can_share", lambda *_: True)
-    node = Node("mxfp8-folded", **KINDS["norm, projections"], bias=False).to(kernel_device, BF16)
+    node = Node("mxfp8-local", **KINDS["norm, projections"], bias=False).to(kernel_device, BF16)
     found = step(node, node, x := leaf(kernel_device, 70, 80))
-    weights, backward = ["tiles"] * 3, ["tiles"] * 3 + ["tiles+"]
-    assert jobs_of(launches) == [["rows+", "clear"], weights, ["clear"], backward]
-    assert jobs_of(launches, "scan_kernel") == [weights, backward]
+    assert jobs_of(launches) == [["clear"] * 4, ["squares"] * 3 + ["tiles+"] + ["tiles"] * 3]
+    assert jobs_of(launches, "scan_kernel") == [["rows+", "rows", "rows", "rows"]]
     assert_same(found, step(node, node.one_by_one, x), bits=False)
 
 
@@ -85,7 +82,7 @@ def test_saved_tensors_may_come_back_at_any_alignment(device, recipe, kind, skip
         count = max(skipped // tensor.itemsize, 1)
         return tensor.new_empty(tensor.numel() + count)[count:].view(tensor.shape).copy_(tensor)
 
-    if device.type == "cpu" and describe(device).has_kernels and (skipped, recipe) != (4, "mxfp8-folded"):
+    if device.type == "cpu" and describe(device).has_kernels and (skipped, recipe) != (4, "mxfp8-local"):
         pytest.skip("the interpreter has no alignment")
     sizes = dict(features=1024, widths=(2048, 2048)) if device.type == "cuda" else {}  # for the kernels that use TMA
     node = Node(recipe, **KINDS[kind] | sizes).to(device, BF16)
@@ -103,11 +100,11 @@ def test_saved_tensors_may_come_back_at_any_alignment(device, recipe, kind, skip
     ],
 )
 def test_other_prologues_on_odd_shapes(device, activation, dtype, norm, tiled):
-    node = Node("mxfp8-folded", activation, norm, widths=(33,), features=20).to(device, dtype)
+    node = Node("mxfp8-local", activation, norm, widths=(33,), features=20).to(device, dtype)
     compare(node, leaf(device, 20, 9, dtype=dtype).T)
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8-folded", "mxfp8-exact"])
+@pytest.mark.parametrize("recipe", ["mxfp8-local", "mxfp8-folded", "mxfp8-exact"])
 @pytest.mark.parametrize(("features", "width"), [(4096, 14336), (1000, 28672), (2048, 33000)])
 def test_wide_layers(cuda, recipe, features, width):
     node = Node(recipe, **KINDS["norm, gated"] | {"widths": (width, width)}, features=features).to(cuda, BF16)
@@ -118,13 +115,13 @@ def test_wide_layers(cuda, recipe, features, width):
 def test_a_norm_adds_the_gradients_of_three_layers(kernel_device, features):
     if features > 8192 and kernel_device.type == "cpu":
         pytest.skip("too wide for the interpreter")
-    node = Node("mxfp8-folded", norm={}, widths=(16, 8, 24), features=features).to(kernel_device, BF16)
+    node = Node("mxfp8-local", norm={}, widths=(16, 8, 24), features=features).to(kernel_device, BF16)
     compare(node, leaf(kernel_device, 9, features))
 
 
 @pytest.mark.large
 def test_past_2_31_elements(cuda):
-    node = Node("mxfp8-folded", **KINDS["norm, gated"] | {"widths": (2048, 2048)}, bias=False).to(cuda, BF16)
+    node = Node("mxfp8-local", **KINDS["norm, gated"] | {"widths": (2048, 2048)}, bias=False).to(cuda, BF16)
     x, rows = torch.zeros(2**20 + 64, 80, device=cuda, dtype=BF16), leaf(cuda, 64, 80)
     expected = torch.autograd.grad(node(rows)[0].float().square().sum(), (rows, *node.parameters()))
     y = node(torch.cat((x[64:], rows)))[0]
@@ -152,11 +149,11 @@ def test_any_one_gradient_alone(kind):
 
 
 def test_frozen_weights_make_no_column_copy(device, tiled, launches):
-    node = Node("mxfp8-folded", **KINDS["norm, gated"], bias=False).to(device, BF16).requires_grad_(False)
+    node = Node("mxfp8-local", **KINDS["norm, gated"], bias=False).to(device, BF16).requires_grad_(False)
     compare(node, leaf(device, 40, 80))
     jobs = [job for launch in launches for job in launch.constants.get("JOBS", ()) if job.prologue]
     assert all(columns is None for job in jobs for _, columns in job.encodings)
-    assert len(jobs) == 4 * describe(device).has_kernels  # two in forward; the activation's scan and cast in backward
+    assert len(jobs) == 3 * describe(device).has_kernels  # two in forward, and the activation's in backward
 
 
 def test_an_unused_output_gives_its_layer_no_gradient():
@@ -167,12 +164,12 @@ def test_an_unused_output_gives_its_layer_no_gradient():
 
 @pytest.mark.parametrize("shape", [(0, 80), (80,)])
 def test_no_tokens_and_one_token(device, shape):
-    compare(Node("mxfp8-folded", **KINDS["norm, gated"]).to(device, BF16), leaf(device, *shape))
+    compare(Node("mxfp8-local", **KINDS["norm, gated"]).to(device, BF16), leaf(device, *shape))
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
 def test_a_bad_value_reaches_the_results(device, bad, tiled):
-    node = Node("mxfp8-folded", **KINDS["norm, gated"]).to(device, BF16)
+    node = Node("mxfp8-local", **KINDS["norm, gated"]).to(device, BF16)
     x, dy = leaf(device, 33, 80), torch.randn(33, 48, device=device, dtype=BF16)
     x.data[3, 5], x.data[4], dy[7, 1] = bad, 0, bad
     (y,) = node(x)
@@ -277,18 +274,18 @@ def test_a_call_like_an_earlier_one_follows_what_has_changed(device):
 
     with torch.no_grad():
         layer(x)
-    assert saved() == ["x.columns", "0.weight.columns"]
+    assert saved() == ["x.columns", "0.weight", "0.weight.amax"]
     with torch.autocast(device.type, torch.float16):
         assert layer(x).dtype == torch.float16
-    layer.recipe = gpuopt.Recipe(requantize_weight=True)
-    assert saved() == ["x.columns", "0.weight"]
+    layer.recipe = gpuopt.Recipe(requantize_weight=False)
+    assert saved() == ["x.columns", "0.weight.columns"]
     layer.weight.requires_grad_(False)
-    assert saved() == ["0.weight"]
+    assert saved() == ["0.weight.columns"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_tensor_waits_for_the_garbage_collector(kind):
-    node = Node("mxfp8-folded", **KINDS[kind]).to(BF16)
+    node = Node("mxfp8-local", **KINDS[kind]).to(BF16)
     while gc.collect():  # freeing an earlier test's garbage can leave more
         pass
     gc.set_debug(gc.DEBUG_SAVEALL)

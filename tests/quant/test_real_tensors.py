@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.oracle import assert_linear, relative_error, run
+from tests.rounding import rounded
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first block, the last, and the one that makes the model's massive activations.
@@ -54,13 +55,23 @@ def test_products_on_real_tensors(real_device, captured):
         x, weight, dy = (tensor.to(real_device) for tensor in tensors)
         exact = assert_linear(x, weight, None, dy, "mxfp8-exact")
         folded = assert_linear(x, weight, None, dy, "mxfp8-folded")
+        local = assert_linear(x, weight, None, dy, "mxfp8-local")
         blocks = run(x, weight, None, dy, "fp8-block")
         true = run(x.double(), weight.double(), None, dy.double(), None, lambda x, w, _, recipe: x @ w.T)
         for product in range(3):
             error = relative_error(exact[product], true[product])
             assert error < 0.1, name
             assert relative_error(folded[product], true[product]) < 1.02 * error, name
+            assert relative_error(local[product], true[product]) < 1.02 * error, name
             assert relative_error(blocks[product], true[product]) < 1.02 * error, name
+
+
+def test_local_scales_are_no_further_from_exact_than_folded_ones(captured):
+    for name, (x, weight, dy) in captured.items():
+        for a, b in ((x, weight), (dy, weight.T), (dy.T, x.T)):
+            exact = rounded(a) @ rounded(b).T
+            local, folded = (rounded(a, folded=kind) @ rounded(b, folded=True).T for kind in ("local", True))
+            assert relative_error(local, exact) <= 1.001 * relative_error(folded, exact), name
 
 
 if __name__ == "__main__":

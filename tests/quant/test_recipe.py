@@ -10,6 +10,7 @@ from gpuopt.quant.recipe import RECIPES, from_text, to_text
 from gpuopt.runtime.device import Device
 
 FOLDED, EXACT, BLOCKS = "folded (FP8 tensor cores)", "exact (bf16 tensor cores)", "exact (FP8 tensor cores)"
+LOCAL = "local (FP8 tensor cores)"
 NATIVE, REFERENCE = "native (block-scaled tensor cores)", "exact (PyTorch reference)"
 
 
@@ -26,12 +27,14 @@ NATIVE, REFERENCE = "native (block-scaled tensor cores)", "exact (PyTorch refere
 def test_paths(capabilities, paths):
     for capability, mx in itertools.product(capabilities, ("mxfp8", "mxfp4")):
         names = (mx, f"{mx}-exact", f"{mx}-folded", "nvfp4", "fp8-block")
-        assert [describe_paths(Device(capability), RECIPES[name]) for name in names] == paths
+        bare = LOCAL if (mx, paths[0]) == ("mxfp8", FOLDED) else paths[0]
+        assert [describe_paths(Device(capability), RECIPES[name]) for name in names] == [bare, *paths[1:]]
+        assert describe_paths(Device(capability), RECIPES["mxfp8-local"]) == paths[2].replace("folded", "local")
 
 
 def test_the_paths_of_a_mixed_recipe():
     recipe = Recipe(forward=("mxfp8", "mxfp4"), input_grad=None)
-    assert describe_paths(Device(90), recipe) == FOLDED
+    assert describe_paths(Device(90), recipe) == LOCAL
     assert describe_paths(Device(120), recipe) == f"forward {EXACT}; weight_grad {NATIVE}"
     assert describe_paths(Device(90), Recipe(forward=None, input_grad=None, weight_grad=None)) == "high precision"
 
@@ -69,7 +72,7 @@ def test_frozen_and_keyword_only():
     [
         ({"forward": "mxfp8"}, TypeError, "forward must be a tuple of two format names, or None; got 'mxfp8'"),
         ({"input_grad": ("mxfp8", "fp8")}, ValueError, "each format in input_grad must be one of .* got 'fp8'"),
-        ({"folded": "yes"}, TypeError, "folded must be True, False or None; got 'yes'"),
+        ({"folded": "yes"}, TypeError, "folded must be True, False, 'local' or None; got 'yes'"),
         ({"forward": ("nvfp4", "mxfp4")}, ValueError, "must pair 'nvfp4' with one of 'nvfp4', 'nvfp4-16x16'; got 'mx"),
         ({"hadamard": None}, TypeError, "hadamard must be True or False; got None"),
         ({"stochastic_rounding": True}, ValueError, "stochastic_rounding must be False in a recipe with no FP4"),

@@ -20,7 +20,7 @@ SOURCE = "".join(path.read_text() for path in ROOT.glob("gpuopt/**/*.py"))
 DEFINED = set(re.findall(r"def ([a-z]\w*_kernel)\(", SOURCE))
 # Bytes of each thread's registers. The warp-specialized kernels' are nearly all outside their inner loops.
 SPILLS = dict(scan_kernel=0, cast_kernel=64, frozen_matmul_kernel=64, hopper_fp8_kernel=128, hopper_matmul_kernel=64)
-JOBS = {"tiles", "rows", "strips", "blocks", "clear"}
+JOBS = {"tiles", "rows", "squares", "strips", "blocks", "clear"}
 GLUON = {name for name in DEFINED if name.startswith("hopper_")}
 
 

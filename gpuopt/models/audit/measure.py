@@ -97,12 +97,14 @@ class Tally:
                 self.worst_lines[axis] = max(self.worst_lines[axis], worst)
 
     def _compare(self, a: Tensor, b: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
-        """Add up a tile's errors. For MX, return folded minus exact, and exact."""
+        """Add up a tile's errors. For MX, return folded minus exact, and exact. It folds as Hopper would."""
         true = a.float() @ b.float().T
         exact = folded = compute_product(self.product, replace(self.recipe, folded=False), a, b, seed)
         if self.is_mx:
-            folded = compute_product(self.product, replace(self.recipe, folded=True), a, b, seed)
-        folds = choose_path(describe(a.device), self.recipe, self.formats).arithmetic == "folded"
+            folded = compute_product(
+                self.product, replace(self.recipe, folded=self.recipe.folded or "local"), a, b, seed
+            )
+        folds = choose_path(describe(a.device), self.recipe, self.formats).folds
         self.squares["true"] += _squares(true).item()
         self.squares["error"] += _squares((folded if folds else exact) - true).item()
         self.squares["exact_error"] += _squares(exact - true).item()

@@ -1,7 +1,7 @@
 """`convert`: turning a model's Linears into MXLinears or BitLinears, and fusing what surrounds them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -26,7 +26,7 @@ def convert(
     *,
     skip: str | Iterable[str] = (),
     fuse: bool = True,
-    fused_loss: bool = False,
+    fused_loss: bool | Literal["fp8"] = False,
     min_features: int = 0,
     include_head: bool = False,
     keep_first: int = 0,
@@ -40,11 +40,12 @@ def convert(
 
     Args:
         model: Any module, or a single Linear.
-        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`. Or "bitnet",
-            which makes `BitLinear`s. Those are never fused into one node.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "mxfp8-local"; "nvfp4"; "fp8-block"; or a
+            `Recipe`. Or "bitnet", which makes `BitLinear`s. Those are never fused into one node.
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
         fuse: Also swap RMSNorms and GELUs, and let known modules run their children as one autograd node.
         fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
+            With "fp8", the head's two backward products also run in FP8.
         min_features: Layers with fewer input or output features than this are skipped.
         include_head: Convert the output head too. It is the layer that quantizing harms most.
         keep_first: Leave this many blocks at the start of each stack alone.
@@ -58,8 +59,10 @@ def convert(
     for argument, count in (("min_features", min_features), ("keep_first", keep_first), ("keep_last", keep_last)):
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{argument} must be an integer, 0 or more; got {count!r}")
-    for argument, flag in (("fuse", fuse), ("fused_loss", fused_loss), ("checkpoint", checkpoint)):
+    for argument, flag in (("fuse", fuse), ("checkpoint", checkpoint)):
         check_flag(argument, flag)
+    if not (isinstance(fused_loss, bool) or fused_loss == "fp8"):
+        raise TypeError(f"fused_loss must be True, False or 'fp8'; got {fused_loss!r}")
     if fused_loss and include_head:
         raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
     scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
@@ -98,7 +101,7 @@ def convert(
         unfused |= choose.patch_fused_modules(model, others, set(chosen))
     disable_encoder_fast_paths(model)
     for causal_model in causal_models:
-        fuse_loss(causal_model)
+        fuse_loss(causal_model, fused_loss == "fp8")
     for block in blocks:
         checkpoint_block(block)
     converted = {linears[layer][0]: layer for layer in chosen}

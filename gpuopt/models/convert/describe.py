@@ -29,7 +29,9 @@ def make_report(
 ) -> Report:
     """Of a model that has just been converted. `swapped` and `unswapped` name norms and activations."""
     fused = {name: "RMSNorm" if isinstance(model.get_submodule(name), FusableNorm) else "GELU" for name in swapped}
-    fused |= {name: "output head > loss" for name, it in model.named_modules() if isinstance(it, FusedLossPatch)}
+    for name, module in model.named_modules():
+        if isinstance(module, FusedLossPatch):
+            fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
     unfused, sizes = dict(unswapped), {layer: features_of(layer) for layer in converted.values()}
     for name, nodes in find_nodes(model).items():
         reasons = [reason for _, layers, _ in nodes if (reason := _node_skip_reason(layers))]

@@ -14,7 +14,7 @@ from gpuopt.models.convert.patching import Patch, Proxy, patch
 from gpuopt.models.discover import own_class
 from gpuopt.models.hf import SOFTCAPS, causal_name, has_stock_loss
 from gpuopt.nn.fusion import has_own_forward, is_unobserved
-from gpuopt.ops.cross_entropy.function import linear_cross_entropy
+from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.runtime.checks import FLOAT_DTYPES
 from gpuopt.runtime.memory import PLAIN_TYPES
 
@@ -24,8 +24,8 @@ Tensor = torch.Tensor
 class _HeadAndLoss:
     """Replaces a model's `lm_head` and `loss_function` during one forward."""
 
-    def __init__(self, head: nn.Linear, softcap: float | None) -> None:
-        self.head, self.softcap = head, softcap
+    def __init__(self, head: nn.Linear, softcap: float | None, fp8_backward: bool) -> None:
+        self.head, self.softcap, self.fp8_backward = head, softcap, fp8_backward
 
     def keep(self, hidden: Tensor) -> None:
         self.hidden = hidden
@@ -50,18 +50,21 @@ class _HeadAndLoss:
             ignore_index=ignore_index,
             softcap=self.softcap,
             num_items_in_batch=num_items_in_batch,
+            fp8_backward=self.fp8_backward,
         )
 
 
 class FusedLossPatch(Patch):
     _labels_position: int
     _softcaps: bool
+    _fp8_backward = False  # which older pickles lack
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[self._labels_position] if len(args) > self._labels_position else kwargs.get("labels")
         if labels is None or not _can_bypass(self):
             return self._original.forward(self, *args, **kwargs)
-        fused = _HeadAndLoss(self.lm_head, self.config.final_logit_softcapping if self._softcaps else None)
+        softcap = self.config.final_logit_softcapping if self._softcaps else None
+        fused = _HeadAndLoss(self.lm_head, softcap, self._fp8_backward)
         config = Proxy(self.config, final_logit_softcapping=None)
         proxy = Proxy(self, lm_head=fused.keep, loss_function=fused.loss, config=config)
         output = self._original.forward(proxy, *args, **kwargs)
@@ -98,8 +101,10 @@ def find_causal_models(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def fuse_loss(module: nn.Module) -> None:
+def fuse_loss(module: Any, fp8_backward: bool) -> None:
     """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
     if not isinstance(module, FusedLossPatch):
         position = list(inspect.signature(module.forward).parameters).index("labels")
-        patch(module, FusedLossPatch, _labels_position=position, _softcaps=SOFTCAPS[_known_class(module) or ""])
+        softcaps = SOFTCAPS[_known_class(module) or ""]
+        patch(module, FusedLossPatch, _labels_position=position, _softcaps=softcaps, _fp8_backward=False)
+    module._fp8_backward = fp8_backward

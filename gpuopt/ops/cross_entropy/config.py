@@ -9,7 +9,6 @@ from gpuopt.runtime.memory import round_up
 _LOGITS_BYTES = 512 * 2**20
 # Each chunk reads and writes the weight's whole float32 gradient. With fewer tokens, that outlasts its matmul.
 _FEWEST_TO_ACCUMULATE = 2048
-_TILE_HEIGHT = 128
 
 
 @dataclass(frozen=True)
@@ -20,15 +19,23 @@ class SweepConfig:
 
 
 def choose_sweep(
-    sizes: tuple[int, int, int], dtype: torch.dtype, weight_grad: bool, limit: int | None, has_cublas: bool
+    sizes: tuple[int, int, int],
+    dtype: torch.dtype,
+    accumulates: bool,
+    limit: int | None,
+    has_cublas: bool,
+    step: int = 128,
 ) -> SweepConfig:
-    """The fewest chunks, of about equal size, for `sizes` of tokens, features and classes."""
+    """The fewest chunks, of about equal size, for `sizes` of tokens, features and classes.
+
+    A chunk is a multiple of `step`, which is a matmul's tile, unless the `limit` is not.
+    """
     tokens, features, classes = sizes
     if limit is None:
         limit = _LOGITS_BYTES // (max(classes, 1) * dtype.itemsize)
-        if weight_grad:  # logits the size of the weight add nothing to the peak, as backward makes a tensor that large
+        if accumulates:  # logits the size of the weight add nothing to the peak, as backward makes a tensor that large
             limit = max(limit, features, _FEWEST_TO_ACCUMULATE)
-        limit = max(limit - limit % _TILE_HEIGHT, _TILE_HEIGHT)
+        limit = max(limit - limit % step, step)
     chunks = max(-(-tokens // limit), 1)
     even = max(-(-tokens // chunks), 1)
-    return SweepConfig(min(round_up(even, _TILE_HEIGHT), limit), has_cublas and dtype == torch.float32, has_cublas)
+    return SweepConfig(min(round_up(even, step), limit), has_cublas and dtype == torch.float32, has_cublas)

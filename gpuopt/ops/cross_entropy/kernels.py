@@ -33,6 +33,37 @@ def _addresses(row: tl.tensor, j: tl.tensor, pitch: tl.tensor, WIDTH: tl.constex
     return row + span(j, WIDTH), tl.arange(0, WIDTH) < remaining(j, pitch, WIDTH)
 
 
+@triton.jit
+def _gradient(
+    logits: tl.tensor, row: tl.tuple, hit: tl.tensor, aims: tl.tuple, cap: tl.tuple, PRECISE: tl.constexpr
+) -> tl.tensor:
+    """From a row's maximum, the share of its greatest logit and its scale; and the smoothed target off and on `hit`."""
+    values, slope = _capped(logits, cap, PRECISE)
+    return (exp(values - row[0], PRECISE) * row[1] - tl.where(hit, aims[1], aims[0])) * (slope * row[2])
+
+
+@triton.jit
+def logits_gradient(
+    logits: tl.tensor, stats: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, LOSS: tl.constexpr
+) -> tl.tensor:
+    """Of a tile of logits, from the `stats` that the kernel below has written. It is zero outside the classes."""
+    FLOOR: tl.constexpr = LOSS.smoothing / max(LOSS.classes, 1)
+    CAP: tl.constexpr = LOSS.softcap
+    first, present = stats + 4 * rows[:, None], rows[:, None] < height
+    row = tl.load(first, present, 0.0), tl.load(first + 1, present, 0.0), tl.load(first + 2, present, 0.0)
+    hit = columns[None, :].to(tl.int32) == tl.load(first + 3, present, 0.0).to(tl.int32, bitcast=True)
+    aims = (FLOOR, 1.0 - LOSS.smoothing + FLOOR)
+    grad = _gradient(logits, row, hit, aims, None if CAP is None else (CAP, 1 / CAP), LOSS.in_float32)
+    return tl.where(columns[None, :] < LOSS.classes, grad, 0.0)
+
+
+@triton.jit
+def _store_stats(stats: tl.tensor, token: tl.tensor, row: tl.tuple) -> None:
+    if stats is not None:
+        for field in tl.static_range(4):
+            tl.store(stats + 4 * token.to(tl.int64) + field, row[field])
+
+
 @triton.jit(
     do_not_specialize=["classes", "ignore_index"], do_not_specialize_on_alignment=["target", "scales", "losses"]
 )
@@ -41,6 +72,7 @@ def cross_entropy_kernel(
     target: tl.tensor,
     scales: tl.tensor,
     losses: tl.tensor,
+    stats: tl.tensor,
     classes: tl.int64,
     pitch: tl.int64,
     ignore_index: tl.int64,
@@ -51,7 +83,8 @@ def cross_entropy_kernel(
     """Read a row of logits; write its loss and, given scales, write its scaled gradient over it.
 
     A vocabulary does not fit in registers, so the row is read twice: the second time from the end, which is what the
-    cache still has. An ignored row is not read.
+    cache still has. An ignored row is not read. Given `stats`, the row is read once, and four numbers are written from
+    which a cast can make its gradient.
     """
     PRECISE: tl.constexpr = logits.dtype.element_ty == tl.float32
     token = tl.program_id(0)
@@ -59,6 +92,7 @@ def cross_entropy_kernel(
     lanes, tiles = tl.arange(0, WIDTH), tl.cdiv(pitch, WIDTH).to(tl.int32)
     if label == ignore_index:
         tl.store(losses + token, 0.0)
+        _store_stats(stats, token, (0.0, 0.0, 0.0, 0.0))
         if scales is not None:
             for j in range(tiles):
                 pointers, stored = _addresses(row, j, pitch, WIDTH)
@@ -88,12 +122,13 @@ def cross_entropy_kernel(
 
         if scales is not None:
             scale, share = tl.load(scales + token), tl.div_rn(1.0, total)
-            for step in range(tiles):
+            _store_stats(stats, token, (row_max, share, scale, label.to(tl.int32).to(tl.float32, bitcast=True)))
+            for step in range(tiles if stats is None else 0):
                 j = tiles - 1 - step
                 pointers, stored = _addresses(row, j, pitch, WIDTH)
-                values, slope = _capped(tl.load(pointers, stored, 0.0, eviction_policy="evict_first"), cap, PRECISE)
+                again = tl.load(pointers, stored, 0.0, eviction_policy="evict_first")
                 hit = lanes == tl.where(label // WIDTH == j, label % WIDTH, -1).to(tl.int32)
-                grad = (exp(values - row_max, PRECISE) * share - tl.where(hit, peak + floor, floor)) * (slope * scale)
+                grad = _gradient(again, (row_max, share, scale), hit, (floor, peak + floor), cap, PRECISE)
                 grad = tl.where(lanes < remaining(j, classes, WIDTH), grad, 0.0)
                 tl.store(pointers, grad, stored, eviction_policy="evict_first")
 

@@ -33,10 +33,18 @@ def _plan(device: Device, loss: Loss, rows: int, classes: int, pitch: int, dtype
 
 
 def score(
-    device: Device, loss: Loss, classes: int, logits: Tensor, target: Tensor, scales: Tensor | None, losses: Tensor
+    device: Device,
+    loss: Loss,
+    classes: int,
+    logits: Tensor,
+    target: Tensor,
+    scales: Tensor | None,
+    losses: Tensor,
+    stats: Tensor | None = None,
 ) -> None:
+    """Given [rows, 4] `stats` in float32, the logits stay, for a cast to make their gradient."""
     rows, pitch = logits.shape
-    _plan(device, loss, rows, classes, pitch, dtypes_of(logits, scales))(logits, target, scales, losses)
+    _plan(device, loss, rows, classes, pitch, dtypes_of(logits, scales, stats))(logits, target, scales, losses, stats)
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -5,14 +5,15 @@ rescales them. Otherwise the backward makes the logits again.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.cross_entropy.reference import Loss
-from gpuopt.ops.cross_entropy.sweep import Gradients, backend, padded, sweep
-from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
+from gpuopt.ops.cross_entropy.sweep import Backward, backend, sweep
+from gpuopt.runtime.autograd import Function, Outputs, define_backward, define_forward
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.memory import empty
 
@@ -24,22 +25,18 @@ def _gain(dtype: torch.dtype) -> float:
     return 2.0**15 if dtype == torch.float16 else 1.0
 
 
-def _accumulators(x: Tensor, weight: Tensor, x_dtype: torch.dtype, wanted: Sequence[bool]) -> Gradients:
-    classes = padded(weight.shape[0])
-    return Gradients(
-        empty(x, x.shape, x_dtype) if wanted[0] else None,
-        empty(x, (classes, x.shape[1]), torch.float32) if wanted[1] else None,
-        empty(x, (classes,), torch.float32) if wanted[2] else None,
-    )
+def _held(dtype: torch.dtype) -> torch.dtype:
+    """What holds a gradient times the gain."""
+    return dtype if _gain(dtype) == 1 else torch.float32
 
 
-def _allocate(x: Tensor, weight: Tensor, *arguments: Any) -> Outputs:
+def _allocate(kind: type[Backward], x: Tensor, weight: Tensor, *arguments: Any) -> Outputs:
     summed, *wanted = arguments[-4:]
-    grads = _accumulators(x, weight, x.dtype if _gain(x.dtype) == 1 else torch.float32, wanted)
-    return empty(x, () if summed else x.shape[:1], torch.float32), *grads
+    return empty(x, () if summed else x.shape[:1], torch.float32), *kind.allocate(x, weight, _held(x.dtype), wanted)
 
 
 def _run(
+    kind: type[Backward],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -54,14 +51,11 @@ def _run(
     bias_grad: bool,
 ) -> Outputs:
     """The result, then those gradients of the sum that are asked for, times the gain."""
-    result, *grads = outputs = _allocate(x, weight, summed, x_grad, weight_grad, bias_grad)
-    losses = empty(x, x.shape[:1], torch.float32) if summed else result
-    scales = torch.full_like(losses, _gain(x.dtype)) if x_grad or weight_grad or bias_grad else None
+    losses, wanted = empty(x, x.shape[:1], torch.float32), (x_grad, weight_grad, bias_grad)
+    scales = torch.full_like(losses, _gain(x.dtype)) if any(wanted) else None
     loss = Loss(ignore_index, smoothing, softcap)
-    sweep((x, weight, bias, target), loss, chunk_size, losses, scales, Gradients(*grads))
-    if summed:
-        torch.sum(losses, 0, out=result)
-    return outputs
+    grads = sweep(kind, (x, weight, bias, target), loss, chunk_size, losses, scales, _held(x.dtype), wanted)
+    return losses.sum() if summed else losses, *grads
 
 
 def _allocate_rescaled(
@@ -89,6 +83,7 @@ def _allocate_recomputed(dy: Tensor, x: Tensor, weight: Tensor, *arguments: Any)
 
 
 def _run_recomputed(
+    kind: type[Backward],
     dy: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -102,9 +97,9 @@ def _run_recomputed(
     weight_grad: bool,
     bias_grad: bool,
 ) -> Outputs:
-    totals = _accumulators(x, weight, x.dtype, (x_grad, weight_grad, bias_grad))
+    losses, wanted = empty(x, x.shape[:1], torch.float32), (x_grad, weight_grad, bias_grad)
     loss, scales = Loss(ignore_index, smoothing, softcap), dy.expand(len(x)).contiguous()
-    sweep((x, weight, bias, target), loss, chunk_size, empty(x, x.shape[:1], torch.float32), scales, totals)
+    totals = sweep(kind, (x, weight, bias, target), loss, chunk_size, losses, scales, x.dtype, wanted)
     # Allocated only now that the logits are gone.
     grads = _allocate_recomputed(dy, x, weight, False, weight_grad, bias_grad)[1:]
     pairs = zip(grads, totals[1:], strict=True)
@@ -124,20 +119,26 @@ def _save(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
         ctx.options = inputs[1].shape[0], inputs[0].dtype
 
 
-def _gradients(ctx: Any, dy: Tensor) -> Outputs:
-    return (_recomputed if ctx.recompute else _rescaled)(dy, *ctx.saved_tensors, *ctx.options)
-
-
-_rescaled = define_backward("linear_cross_entropy_sum", 1, _run_rescaled, _allocate_rescaled)
-_recomputed = define_backward("linear_cross_entropy", 1, _run_recomputed, _allocate_recomputed)
-head_loss = define_forward("linear_cross_entropy", 1, _run, _allocate, _save, _gradients)
-
-
-@register_flop_formula(torch.ops.gpuopt.linear_cross_entropy)
 def _forward_flops(x: torch.Size, weight: torch.Size, *arguments: Any, **_: Any) -> int:
     return 2 * x[0] * x[1] * weight[0] * (1 + sum(arguments[-3:-1]))
 
 
-@register_flop_formula(torch.ops.gpuopt.linear_cross_entropy_backward)
 def _backward_flops(dy: torch.Size, *arguments: Any, **_: Any) -> int:
     return _forward_flops(*arguments)
+
+
+def define_head(name: str, kind: type[Backward]) -> Function:
+    """Register the op whose gradients this `kind` of backward makes."""
+    recomputed = define_backward(name, 1, partial(_run_recomputed, kind), _allocate_recomputed)
+
+    def gradients(ctx: Any, dy: Tensor) -> Outputs:
+        return (recomputed if ctx.recompute else _rescaled)(dy, *ctx.saved_tensors, *ctx.options)
+
+    call = define_forward(name, 1, partial(_run, kind), partial(_allocate, kind), _save, gradients)
+    register_flop_formula(getattr(torch.ops.gpuopt, name))(_forward_flops)
+    register_flop_formula(getattr(torch.ops.gpuopt, f"{name}_backward"))(_backward_flops)
+    return call
+
+
+_rescaled = define_backward("linear_cross_entropy_sum", 1, _run_rescaled, _allocate_rescaled)
+head_loss = define_head("linear_cross_entropy", Backward)

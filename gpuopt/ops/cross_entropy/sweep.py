@@ -1,10 +1,11 @@
 """One pass over the tokens. Each chunk's logits are made, turned into their gradient in place, and multiplied back."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from gpuopt.ops.cross_entropy.config import choose_sweep
+from gpuopt.ops.cross_entropy.config import SweepConfig, choose_sweep
 from gpuopt.ops.cross_entropy.reference import Loss
 from gpuopt.ops.matmul import multiply
 from gpuopt.runtime.device import Device, backend_of, describe
@@ -16,7 +17,7 @@ _SLAB = 2**25  # elements of a product that wait at once to be added
 
 
 class Gradients(NamedTuple):
-    """Those that are wanted. The last two are float32, with a row for each of the `padded` classes."""
+    """Those that are wanted. The last two have a row for each of the `padded` classes."""
 
     x: Tensor | None
     weight: Tensor | None
@@ -63,38 +64,76 @@ def _add_product(device: Device, cublas: bool, a: Tensor, b: Tensor, total: Tens
         torch.addmm(total, a, b, total.dtype, out=total)
 
 
+class Backward:
+    """Multiplies each chunk's gradient back, in the logits' own precision. x's gradient has `dtype`."""
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, chunk_size: int | None, dtype: torch.dtype, wanted: Sequence[bool]
+    ) -> None:
+        self.x, self.weight, self.dtype, self.device, self.trains = x, weight, dtype, describe(x.device), wanted[1]
+        self.config = self.choose((len(x), x.shape[1], len(weight)), chunk_size, x.is_cuda and self.device.has_kernels)
+        self.start(wanted)
+        if self.grads.bias is not None:
+            self.grads.bias.zero_()
+
+    @staticmethod
+    def weight_dtype(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    @classmethod
+    def allocate(cls, x: Tensor, weight: Tensor, dtype: torch.dtype, wanted: Sequence[bool]) -> Gradients:
+        classes = padded(weight.shape[0])
+        return Gradients(
+            empty(x, x.shape, dtype) if wanted[0] else None,
+            empty(x, (classes, x.shape[1]), cls.weight_dtype(dtype)) if wanted[1] else None,
+            empty(x, (classes,), torch.float32) if wanted[2] else None,
+        )
+
+    def choose(self, sizes: tuple[int, int, int], limit: int | None, has_cublas: bool) -> SweepConfig:
+        return choose_sweep(sizes, self.x.dtype, self.trains, limit, has_cublas)
+
+    def start(self, wanted: Sequence[bool]) -> None:
+        self.grads = self.allocate(self.x, self.weight, self.dtype, wanted)
+
+    def add(self, rows: slice, logits: Tensor, loss: Loss, classes: int, *scoring: Any) -> None:
+        """Score the logits of these rows, by their targets, scales and losses; and add to the gradients."""
+        device, config, grads = self.device, self.config, self.grads
+        backend(device).score(device, loss, classes, logits, *scoring)
+        if grads.x is not None:
+            _write_product(device, config.cublas_products, logits, self.weight, grads.x[rows])
+        if grads.weight is not None:
+            write = _add_product if rows.start else _write_product
+            write(device, config.cublas_sums, logits.T, self.x[rows], grads.weight)
+        if grads.bias is not None:
+            grads.bias.add_(logits.sum(0, dtype=torch.float32))
+
+    def finish(self) -> Gradients:
+        return self.grads
+
+
 @torch.no_grad()
 def sweep(
+    kind: type[Backward],
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
     loss: Loss,
     chunk_size: int | None,
     losses: Tensor,
     scales: Tensor | None,
-    grads: Gradients,
-) -> None:
-    """From x, the weight, the bias and the target, write each token's loss and the gradients of their weighted sum."""
+    dtype: torch.dtype,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """From x, the weight, the bias and the target, write each token's loss. Returns their weighted sum's gradients."""
     x, weight, bias, target = inputs
-    (tokens, features), classes, device = x.shape, len(weight), describe(x.device)
+    tokens, classes, pitch, target = len(x), len(weight), padded(len(weight)), target.contiguous()
     if tokens == 0:
-        for grad in grads:
-            if grad is not None:
-                grad.zero_()
-        return
-    has_cublas, pitch = x.is_cuda and device.has_kernels, padded(classes)
-    config = choose_sweep((tokens, features, pitch), x.dtype, grads.weight is not None, chunk_size, has_cublas)
+        return Gradients(*(None if grad is None else grad.zero_() for grad in kind.allocate(x, weight, dtype, wanted)))
     weight, bias = _with_rows(weight, pitch), None if bias is None else _with_rows(bias, pitch)
-    target, score = target.contiguous(), backend(device).score
+    backward = (kind if any(wanted[:2]) else Backward)(x, weight, chunk_size, dtype, wanted)
+    device, config = backward.device, backward.config
     buffer = empty(x, (min(config.tokens, tokens), pitch), x.dtype)
-    if grads.bias is not None:
-        grads.bias.zero_()
     for start in range(0, tokens, config.tokens):
-        rows = slice(start, start + config.tokens)
-        chunk, logits = x[rows], buffer[: tokens - start]
-        _write_product(device, config.cublas_products, chunk, weight.T, logits, bias)
-        score(device, loss, classes, logits, target[rows], None if scales is None else scales[rows], losses[rows])
-        if grads.x is not None:
-            _write_product(device, config.cublas_products, logits, weight, grads.x[rows])
-        if grads.weight is not None:
-            (_add_product if start else _write_product)(device, config.cublas_sums, logits.T, chunk, grads.weight)
-        if grads.bias is not None:
-            grads.bias.add_(logits.sum(0, dtype=torch.float32))
+        rows, logits = slice(start, start + config.tokens), buffer[: tokens - start]
+        _write_product(device, config.cublas_products, x[rows], weight.T, logits, bias)
+        backward.add(rows, logits, loss, classes, target[rows], None if scales is None else scales[rows], losses[rows])
+    del buffer, logits
+    return backward.finish()

@@ -23,7 +23,7 @@ from gpuopt.quant.cast.fp4 import (
     widen,
 )
 from gpuopt.quant.cast.layout import encoding_of, line_bytes, store_codes, store_scales, store_sums
-from gpuopt.quant.cast.rounding import NV_RANGE, abs_bits, block_scale, e4m3, encode
+from gpuopt.quant.cast.rounding import NV_RANGE, abs_bits, block_scale, e4m3, encode, larger
 from gpuopt.runtime.compat import triton_release
 from gpuopt.runtime.tiles import remaining, tile_at
 
@@ -116,7 +116,7 @@ def _amax(blocks: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
             blocks = tl.reshape(twos, (blocks.shape[0], blocks.shape[1], blocks.shape[2] // 2))
         else:
             even, odd = pairs(widen(blocks))
-            blocks = tl.maximum(tl.abs(even), tl.abs(odd), propagate_nan=tl.PropagateNan.ALL)
+            blocks = larger(tl.abs(even), tl.abs(odd))
     return tl.max(abs_bits(widen(blocks)), 2)
 
 
@@ -139,7 +139,7 @@ def _store_blocks(blocks: tl.tensor, copy: tl.tuple, place: tl.tuple, JOB: tl.co
     # This store can wait at a barrier. Any earlier, it would keep the whole tile in registers.
     store_scales(stored, scale, place, ENCODING, AXIS == 1)
     codes = tl.reshape(codes, (codes.shape[0], codes.shape[1] * codes.shape[2]))
-    store_codes(codes, data, place, stored_length, ENCODING, AXIS == 1)
+    store_codes(codes, data, place, (stored_length, stored_length), ENCODING, AXIS == 1)
     if ENCODING.header > 0 and i + j == 0:
         places, amax = tl.arange(0, ENCODING.header // 4), tl.load(scanned)
         header = tl.where(places == 0, tl.div_rn(amax, NV_RANGE), tl.where(places == 1, amax, 0.0))

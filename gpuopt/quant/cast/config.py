@@ -4,21 +4,40 @@ from dataclasses import dataclass
 
 from gpuopt.ops.rows import whole_rows
 from gpuopt.quant.cast.blocks import Share
-from gpuopt.quant.cast.request import Norm
-from gpuopt.quant.formats import FLOAT
+from gpuopt.quant.cast.request import Prologue
+from gpuopt.quant.formats import FLOAT, LOCAL_BLOCK
 from gpuopt.quant.operand import Encoding
 from gpuopt.runtime.launch import Tile
+from gpuopt.runtime.memory import cdiv
 
 
 @dataclass(frozen=True)
-class ScanConfig(Tile):
-    turns: int = 1  # tiles that a program takes, one below the other
+class RowsConfig(Tile):
+    turns: int = 1  # the most tiles that a program takes, one below the other
     stages: int = 1
+    whole: bool = False  # the tile is as wide as the matrix
+
+    def choose_turns(self, height: int, width: int, sms: int) -> int:
+        """Each program ends with an atomic for each column, so they are as few as keep the device busy."""
+        warps = sms * (16 if self.whole else 48)
+        return min(max(cdiv(self.programs(height, width) * self.warps, warps), cdiv(8, self.height)), self.turns)
 
 
 @dataclass(frozen=True)
 class CastConfig(Tile):
     run: int = 1  # adjacent rows that a thread holds
+
+
+@dataclass(frozen=True, kw_only=True)
+class SquareConfig(CastConfig):
+    """The tile is that of the programs that make a square's column copies, `lag` squares after its row copies."""
+
+    rows: RowsConfig
+    lag: int
+
+    def square_programs(self, height: int, width: int) -> int:
+        each = LOCAL_BLOCK // self.rows.height + LOCAL_BLOCK // self.width
+        return (cdiv(height, LOCAL_BLOCK) * cdiv(width, LOCAL_BLOCK) + self.lag) * each
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,7 @@ class BlocksConfig(Tile):
 
 
 STRIPS = StripsConfig(8, 1024, warps=8)
+LOCAL_ROWS = RowsConfig(4, LOCAL_BLOCK, warps=1, turns=128, stages=3)  # with the columns' amax
 CLEAR = Tile(1024, 1, warps=4)
 FOLD_SCALES = Tile(32, 128, warps=4)
 
@@ -55,20 +75,35 @@ def in_one_launch(height: int, width: int) -> bool:
     return height * width <= 2**22 and height <= 2048 and width <= 4096
 
 
-def choose_rows(width: int) -> Tile:
-    return Tile(*whole_rows(max(width, 32), 2048, per_thread=32))
+def choose_rows(width: int, itemsize: int, prologue: Prologue, raises: bool) -> RowsConfig | None:
+    """Whole rows, unless that is slower. `raises` says that the columns' amax is wanted too."""
+    height, width, warps = whole_rows(max(width, 32), 4096 if raises else 2048, per_thread=32)
+    if not raises:
+        return RowsConfig(height, width, warps, whole=True)
+    if warps > 16 and prologue is None:  # no registers would be left for the maxima
+        return None
+    fits = width * itemsize <= (2**15 if prologue is None else 2**14)  # twice, in any card's shared memory
+    return RowsConfig(height, width, warps, turns=128, stages=3 if fits else 1, whole=True)
 
 
-def choose_scan(encoding: Encoding, prologue: Norm | str | None) -> Tile | None:
-    """None where no scale spans more than a block. An activation's program is one warp, whose rows need no barrier."""
-    if not encoding.folded:
-        return BlocksConfig(64, 256, warps=8) if encoding.header else None
+def choose_square(prologue: Prologue, beside_strips: bool) -> SquareConfig:
+    """It has the warps of the jobs that it shares a launch with."""
+    warps, lines, run = (STRIPS.warps, 32, 4) if beside_strips else (4, 32, 8) if prologue is None else (4, 16, 4)
+    registers = 128 if isinstance(prologue, str) else None
+    rows = RowsConfig(lines, LOCAL_BLOCK, warps, registers)
+    return SquareConfig(LOCAL_BLOCK, lines, warps, registers, run, rows=rows, lag=0 if beside_strips else 12)
+
+
+def choose_scan(encoding: Encoding, prologue: Prologue) -> Tile:
+    """An activation's program is one warp, whose rows need no barrier."""
+    if encoding.header:
+        return BlocksConfig(64, 256, warps=8)
     if isinstance(prologue, str):
-        return ScanConfig(2, 256, warps=1, turns=32, stages=3)
-    return ScanConfig(*((64, 128) if prologue is None else (32, 128)), 2, 168, turns=1 if prologue is None else 4)
+        return RowsConfig(2, 256, warps=1, turns=32, stages=3)
+    return RowsConfig(*((64, 128) if prologue is None else (32, 128)), 2, 168, turns=1 if prologue is None else 4)
 
 
-def choose_cast(encoding: Encoding, prologue: Norm | str | None, row_major: bool, packed: bool) -> Tile:
+def choose_cast(encoding: Encoding, prologue: Prologue, row_major: bool, packed: bool) -> Tile:
     """`packed` says that the source stays two elements to a register until it is scaled, and so needs fewer."""
     if encoding.format.scale is FLOAT:
         return BlocksConfig(128, 128, warps=4, registers=168, along=32, across=32)

@@ -28,8 +28,8 @@ def store_scales(
 ) -> None:
     i, j, count, length = place
     lines, which, across = span(i, stored.shape[0]), span(j, stored.shape[1]), scale_pitch(count, ENCODING)
-    along = tl.cdiv(length, ENCODING.format.block)
-    if ENCODING.for_matmul:
+    along = tl.cdiv(length, ENCODING.block)
+    if ENCODING.for_matmul and not ENCODING.local:
         along = tl.cdiv(length, ENCODING.padding) * (ENCODING.padding // ENCODING.format.block)
     if ENCODING.scale_step > 1:  # the first line of a square stores its scale
         lines = tl.where(lines % ENCODING.scale_step == 0, lines // ENCODING.scale_step, across)
@@ -50,17 +50,18 @@ def store_codes(
     codes: tl.tensor,
     data: tl.tensor,
     place: tl.tuple,
-    stored: tl.tensor,
+    line: tl.tuple,
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """`stored` is what `line_bytes` gives."""
+    """`line` is what `line_bytes` gives, and the step from one line to the next."""
     i, j, count, _ = place
+    stored, pitch = line
     lines, steps = span(i, codes.shape[0]), span(j, codes.shape[1])
     if TRANSPOSED and not ENCODING.for_matmul:
         targets = offsets(lines, steps, 1, count)
     else:
-        targets = offsets(lines, steps, stored, 1)
+        targets = offsets(lines, steps, pitch, 1)
     tl.store(data + targets, codes, inside(lines, steps, count, stored))
 
 

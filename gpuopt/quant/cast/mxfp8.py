@@ -10,7 +10,8 @@ from gpuopt.quant.cast.rounding import (
     block_scale,
     decode,
     encode,
-    scale_bits,
+    larger,
+    largest,
     scale_byte,
     scale_factor,
     scale_inverse,
@@ -20,35 +21,11 @@ from gpuopt.runtime.tiles import inside, load_tile, span, tile_at
 
 
 @triton.jit
-def _raise_scales(
-    scale: tl.tensor, sizes: tl.tensor, AXIS: tl.constexpr, lines: tl.tensor, count: tl.tensor, ENCODING: tl.constexpr
-) -> None:
-    """A scale never falls as the amax grows, so the scales themselves are what a scan gathers."""
-    if scale is not None:
-        bits = scale_bits(scale_byte(tl.max(sizes, AXIS), ENCODING))
-        tl.atomic_max(scale.to(tl.pointer_type(tl.int32)) + lines, bits, lines < count, sem="relaxed")
-
-
-@triton.jit
-def scan_tiles(sources: tl.tuple, targets: tl.tuple, index: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr) -> None:
-    """Read tiles one below the other; raise the scales of their rows, and at the end those of their columns."""
-    HEIGHT: tl.constexpr = JOB.tile.height
-    WIDTH: tl.constexpr = JOB.tile.width
-    TURNS: tl.constexpr = JOB.tile.turns
-    STAGES: tl.constexpr = JOB.tile.stages
-    height, width = matrix[:2]
-    band, j = tile_at(index, tl.maximum(width, 1), WIDTH)
-    columns, zero = span(j, WIDTH), tl.zeros((HEIGHT, WIDTH), tl.int32)
-    amaxes = (zero, zero, zero)
-    for turn in tl.range(TURNS, num_stages=STAGES):
-        rows = span(band.to(tl.int64) * TURNS + turn, HEIGHT)
-        tiles = read_tiles(sources, rows, columns, matrix, JOB, None)
-        sizes = (abs_bits(tiles[0]), abs_bits(tiles[1]), abs_bits(tiles[2]))
-        amaxes = (tl.maximum(amaxes[0], sizes[0]), tl.maximum(amaxes[1], sizes[1]), tl.maximum(amaxes[2], sizes[2]))
-        for n in tl.static_range(len(JOB.encodings)):
-            _raise_scales(targets[n][2], sizes[n], 1, rows, height, encoding_of(JOB, n, 0))
-    for n in tl.static_range(len(JOB.encodings)):
-        _raise_scales(targets[n][5], amaxes[n], 0, columns, width, encoding_of(JOB, n, 1))
+def _raise_amax(amax: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr, lines: tl.tensor, count: tl.tensor) -> None:
+    """The hint gives adjacent lines to adjacent threads, so that a warp's atomics touch few sectors."""
+    if amax is not None:
+        places = tl.max_contiguous(amax.to(tl.pointer_type(tl.int32)) + lines, 1)
+        tl.atomic_max(places, abs_bits(largest(tile, AXIS)), lines < count, sem="relaxed")
 
 
 @triton.jit
@@ -56,49 +33,90 @@ def _store_copy(
     tile: tl.tensor,
     copy: tl.tuple,
     place: tl.tuple,
+    pitch: tl.tensor,
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    """Quantize and store a float32 tile. Folded scales come from the copy's scan, or else the tile has whole lines."""
+    """Quantize and store a float32 tile. Folded scales come from the amax or its address, unless lines are whole."""
     LINES: tl.constexpr = tile.shape[0]
     STEPS: tl.constexpr = tile.shape[1]
-    BLOCK: tl.constexpr = ENCODING.format.block
+    BLOCK: tl.constexpr = min(ENCODING.block, STEPS)
     ELEMENT: tl.constexpr = ENCODING.format.element
-    data, scale, scanned = copy
+    data, scale, amax = copy
     if ENCODING.folded:
         lines, count = span(place[0], LINES), place[2]
-        if scanned is None:
-            byte = scale_byte(tl.max(abs_bits(tile), 1), ENCODING)
-            tl.store(scale + lines, scale_value(byte), lines < count)
+        if amax is None:
+            sizes = abs_bits(largest(tile, 1))
         else:
-            byte = tl.load(scanned + lines, lines < count, 0.0).to(tl.int32, bitcast=True) >> 23
-        stored = byte[:, None]
+            sizes = abs_bits(tl.load(amax + lines, lines < count, 0.0)) if amax.dtype.is_ptr() else amax
+        stored = scale_byte(sizes, ENCODING)[:, None]
         multiplier = scale_inverse(stored)
+        if amax is None:
+            tl.store(scale + lines[:, None], scale_value(stored), lines[:, None] < count)
     else:
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
-        stored, multiplier = block_scale(tl.max(abs_bits(tile), 2), None, ENCODING, NATIVE)
+        stored, multiplier = block_scale(abs_bits(largest(tile, 2)), None, ENCODING, NATIVE)
         if not ENCODING.decoded:
-            store_scales(stored, scale, place, ENCODING, TRANSPOSED)
+            store_scales(scale_value(stored) if ENCODING.local else stored, scale, place, ENCODING, TRANSPOSED)
         stored, multiplier = stored[:, :, None], multiplier[:, :, None]
 
     result = encode(tile * multiplier, ELEMENT, NATIVE)
     if ENCODING.decoded:
         values = decode(result, ELEMENT, NATIVE)
         result = (values * scale_factor(stored, ENCODING, NATIVE)).to(tl.bfloat16)
-    store_codes(tl.reshape(result, (LINES, STEPS)), data, place, line_bytes(place[3], ENCODING), ENCODING, TRANSPOSED)
+    length = line_bytes(place[3], ENCODING)
+    store_codes(tl.reshape(result, (LINES, STEPS)), data, place, (length, pitch), ENCODING, TRANSPOSED)
 
 
 @triton.jit
-def _keep_scales(copy: tl.tuple, i: tl.tensor, j: tl.tensor, count: tl.tensor, LINES: tl.constexpr) -> None:
-    """The first tile of each line moves its scanned scale into the copy."""
+def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.tuple, JOB: tl.constexpr) -> None:
+    """Read tiles one below the other; write their row copies, or else raise their rows' amax. Then raise the columns'.
+
+    A row copy needs a tile of whole rows, or of whole blocks.
+    """
+    TILE: tl.constexpr = JOB.tile.rows if JOB.kind == "squares" else JOB.tile
+    HEIGHT: tl.constexpr = TILE.height
+    WIDTH: tl.constexpr = TILE.width
+    STAGES: tl.constexpr = TILE.stages
+    # A thread has 16 adjacent codes, or 8 values. So it has the rows this far apart, and keeps few maxima.
+    APART: tl.constexpr = min(max(TILE.warps * (256 if targets[0][0] is None else 512) // WIDTH, 1), HEIGHT)
+    i, j = place
+    height, width, turns = matrix[0], matrix[1], 1 if TILE.turns == 1 else matrix[6]
+    columns, amaxes = span(j, WIDTH), (tl.zeros((APART, WIDTH), tl.float32),) * len(JOB.encodings)
+    for turn in tl.range(turns, num_stages=STAGES):
+        band = i.to(tl.int64) * turns + turn
+        rows = span(band, HEIGHT)
+        raised = ()  # type: tl.tuple
+        tiles = read_tiles(sources, rows, columns, matrix, JOB, targets[0][0] is not None)
+        for n in tl.static_range(len(JOB.encodings)):
+            tile, target = tiles[n], targets[n]
+            raised += (larger(amaxes[n], largest(tl.reshape(tile, (HEIGHT // APART, APART, WIDTH)), 0)),)
+            _raise_amax(target[2], tile, 1, rows, height)
+            if target[0] is not None:
+                where = (band, j, height, width)
+                _store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB.native)
+        amaxes = raised
+    if JOB.kind == "rows":
+        for n in tl.static_range(len(JOB.encodings)):
+            _raise_amax(targets[n][5], amaxes[n], 0, columns, width)
+
+
+@triton.jit
+def _store_line_scales(
+    copy: tl.tuple, i: tl.tensor, j: tl.tensor, count: tl.tensor, LINES: tl.constexpr, ENCODING: tl.constexpr
+) -> None:
+    """The first tile of each line writes the scale that its amax gives."""
     if copy[2] is not None and j == 0:
         lines = span(i, LINES)
-        tl.store(copy[1] + lines, tl.load(copy[2] + lines, lines < count), lines < count)
+        amax = abs_bits(tl.load(copy[2] + lines, lines < count))
+        tl.store(copy[1] + lines, scale_value(scale_byte(amax, ENCODING)), lines < count)
 
 
 @triton.jit
-def cast_tile(sources: tl.tuple, targets: tl.tuple, index: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr) -> None:
+def cast_tile(
+    sources: tl.tuple, targets: tl.tuple, i: tl.tensor, j: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr
+) -> None:
     """Read a tile; write its part of each target's row copy, column copy and column sums.
 
     The tile is whole blocks both ways, and small, so that many are in flight on each SM while others are computing.
@@ -107,41 +125,51 @@ def cast_tile(sources: tl.tuple, targets: tl.tuple, index: tl.tensor, matrix: tl
     WIDTH: tl.constexpr = JOB.tile.width
     RUN: tl.constexpr = JOB.tile.run
     height, width = matrix[:2]
-    i, j = tile_at(index, tl.maximum(width, 1), WIDTH)
     for n in tl.static_range(len(JOB.encodings)):
-        _keep_scales(targets[n][:3], i, j, height, HEIGHT)
-        _keep_scales(targets[n][3:6], j, i, width, WIDTH)
+        _store_line_scales(targets[n][:3], i, j, height, HEIGHT, encoding_of(JOB, n, 0))
+        _store_line_scales(targets[n][3:6], j, i, width, WIDTH, encoding_of(JOB, n, 1))
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
     # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
     order, columns = tl.arange(0, HEIGHT), span(j, WIDTH)
     rows = i.to(tl.int64) * HEIGHT + order % (HEIGHT // RUN) * RUN + order // (HEIGHT // RUN)
-    tiles = read_tiles(sources, rows, columns, matrix, JOB, None)
+    tiles = read_tiles(sources, rows, columns, matrix, JOB, False)
     for n in tl.static_range(len(JOB.encodings)):
         tile, target = tiles[n], targets[n]
         if RUN > 1:
             tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
-        if target[0] is not None:
-            _store_copy(tile, target[:3], (i, j, height, width), encoding_of(JOB, n, 0), False, JOB.native)
+        if target[0] is not None and JOB.kind == "tiles":
+            _store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB.native)
         if target[3] is not None:
-            _store_copy(tl.trans(tile), target[3:6], (j, i, width, height), encoding_of(JOB, n, 1), True, JOB.native)
+            _store_copy(
+                tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB.native
+            )
         store_sums(tl.sum(tile, 0), target[6], i, j, width)
 
 
 @triton.jit
-def cast_rows(
-    sources: tl.tuple, target: tl.tuple, i: tl.tensor, matrix: tl.tuple, eps: tl.tensor, JOB: tl.constexpr
-) -> None:
-    """Read whole rows; write their row copy. So even a folded one takes no scan."""
-    WIDTH: tl.constexpr = JOB.tile.width
-    tile = read_tiles(sources, span(i, JOB.tile.height), tl.arange(0, WIDTH), matrix, JOB, eps)[0]
-    _store_copy(tile, target[:3], (i, 0, matrix[0], matrix[1]), encoding_of(JOB, 0, 0), False, JOB.native)
+def cast_square(sources: tl.tuple, targets: tl.tuple, index: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr) -> None:
+    """Read a few rows or a few columns of a square of local blocks; write their copies.
+
+    No program can hold a square. So it comes from memory for its rows, and soon after from the cache for its columns.
+    """
+    SIDE: tl.constexpr = JOB.tile.height
+    DOWN: tl.constexpr = SIDE // JOB.tile.rows.height
+    ACROSS: tl.constexpr = SIDE // JOB.tile.width
+    part = index % (DOWN + ACROSS)
+    square = index // (DOWN + ACROSS) - tl.where(part < DOWN, 0, JOB.tile.lag)
+    i, j = tile_at(square, tl.maximum(matrix[1], 1), SIDE)
+    if part < DOWN:
+        if i < tl.cdiv(matrix[0], SIDE):
+            cast_rows(sources, targets, (i * DOWN + part, j), matrix, JOB)
+    elif square >= 0:
+        cast_tile(sources, targets, i, j * ACROSS + part - DOWN, matrix, JOB)
 
 
 @triton.jit
 def _fold_strip(
     x: tl.tensor, target: tl.tuple, i: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr, AXIS: tl.constexpr
 ) -> None:
-    """Write the folded copy of the i-th strip of rows (AXIS 0) or columns (1), and the columns' sums, each if asked."""
+    """Write the folded copy of the i-th strip of rows (AXIS 0) or columns (1), and its amax and sums, each if asked."""
     ENCODING: tl.constexpr = encoding_of(JOB, 0, AXIS)
     LINES: tl.constexpr = JOB.tile.column_width if AXIS else JOB.tile.height
     STEPS: tl.constexpr = JOB.tile.column_height if AXIS else JOB.tile.width
@@ -154,13 +182,16 @@ def _fold_strip(
         amax, total = tl.maximum(amax, abs_bits(tile)), total + tile
     if AXIS == 1 and target[6] is not None:
         tl.store(target[6] + lines, tl.sum(total, 1), lines < count)
+    sizes = tl.max(amax, 1)
+    if ENCODING is None and target[3 * AXIS + 2] is not None:
+        tl.store(target[3 * AXIS + 2] + lines, sizes.to(tl.float32, bitcast=True), lines < count)
     if ENCODING is not None:
-        tl.store(scale + lines, scale_value(scale_byte(tl.max(amax, 1), ENCODING)), lines < count)
-        tl.debug_barrier()  # other threads read the scales back
+        tl.store(scale + lines, scale_value(scale_byte(sizes, ENCODING)), lines < count)
         for start in range(0, length, STEPS):
             steps = start + tl.arange(0, STEPS)
             tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
-            _store_copy(tile, (data, scale, scale), (i, start // STEPS, count, length), ENCODING, False, JOB.native)
+            place = (i, start // STEPS, count, length)
+            _store_copy(tile, (data, None, sizes), place, matrix[4 + AXIS], ENCODING, False, JOB.native)
 
 
 @triton.jit
@@ -170,7 +201,7 @@ def cast_strip(x: tl.tensor, target: tl.tuple, index: tl.tensor, matrix: tl.tupl
     This is the whole cast with no scan, for a matrix small enough to be read again from the cache. Columns go first,
     because their strips take longer.
     """
-    BY_COLUMNS: tl.constexpr = target[3] is not None or target[6] is not None
+    BY_COLUMNS: tl.constexpr = target[3] is not None or target[5] is not None or target[6] is not None
     column_strips = tl.cdiv(matrix[1], JOB.tile.column_width).to(tl.int32) if BY_COLUMNS else 0
     if index < column_strips:
         _fold_strip(x, target, index, matrix, JOB, 1)

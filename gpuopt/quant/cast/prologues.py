@@ -1,4 +1,4 @@
-"""Device functions for the tile that a cast reads: of a matrix, or of a norm's or an activation's results.
+"""Device functions for the tile that a cast reads: of a matrix, or of what a norm, an activation or a loss makes.
 
 Each result is first rounded to the dtype that it would have been stored in, so the copies are those that the separate
 kernels would make. The sources are a `Cast`'s x and its two others. Matrices among them share their strides.
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.ops.activation.formulas import activate, activate_backward
+from gpuopt.ops.cross_entropy.kernels import logits_gradient
 from gpuopt.ops.maths import as_stored
 from gpuopt.ops.norm.kernels import normalize, rstd_of
 from gpuopt.runtime.tiles import inside, load_tile
@@ -17,10 +18,13 @@ from gpuopt.runtime.tiles import inside, load_tile
 
 @dataclass(frozen=True)
 class Prologue:
-    activation: str | None  # None for a norm
+    activation: str | None  # None for a norm or a loss
     in_float32: bool  # its results are; otherwise they have the dtype of x
     offset: float = 0.0
     round_first: bool = False
+    classes: int | None = None  # of a loss, which has these two as well
+    smoothing: float = 0.0
+    softcap: float | None = None
 
 
 @triton.jit
@@ -32,11 +36,11 @@ def _rounded(values: tl.tensor, x: tl.tensor, PROLOGUE: tl.constexpr) -> tl.tens
 
 @triton.jit
 def read_tiles(
-    sources: tl.tuple, rows: tl.tensor, columns: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr, eps: tl.tensor
+    sources: tl.tuple, rows: tl.tensor, columns: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tuple:
     """The result, x's gradient and the factor's, in float32. A gradient that there is none of means nothing.
 
-    Given `eps`, the rows are whole, and a norm writes its rstd in place of reading it.
+    If the rows are WHOLE, a norm writes its rstd in place of reading it.
     """
     PROLOGUE: tl.constexpr = JOB.prologue
     x, factor, third = sources
@@ -49,13 +53,15 @@ def read_tiles(
         PRECISE: tl.constexpr = PROLOGUE.in_float32
         OFFSET: tl.constexpr = PROLOGUE.offset
         ROUND_FIRST: tl.constexpr = PROLOGUE.round_first
-        if KIND is None:
-            if eps is None:
-                rstd, along = tl.load(third + rows, rows < height, 0.0), columns
+        if PROLOGUE.classes is not None:
+            result = logits_gradient(tile, factor, rows, columns, height, PROLOGUE)
+        elif KIND is None:
+            if not WHOLE:
+                rstd = tl.load(third + rows, rows < height, 0.0)
             else:
-                rstd, along = rstd_of(tile * tile, width, eps), columns[None, :]
+                rstd = rstd_of(tile * tile, width, matrix[7])
                 tl.store(third + rows, rstd, rows < height)
-            result = normalize(tile, rstd, factor, along, width, x.dtype.element_ty, OFFSET, ROUND_FIRST)
+            result = normalize(tile, rstd, factor, columns, width, x.dtype.element_ty, OFFSET, ROUND_FIRST)
         else:
             up = 1.0 if factor is None else load_tile(factor, strides, rows, columns, present)
             activated = activate(tile, KIND, PRECISE)

@@ -20,10 +20,10 @@ def _line_maxima(values: torch.Tensor) -> torch.Tensor:
     return F.pad(values, (0, 1)).amax(-1, keepdim=True)  # the extra zero serves lines of no length
 
 
-def dequantize(codes: torch.Tensor, factors: torch.Tensor, format: Format) -> torch.Tensor:
+def dequantize(codes: torch.Tensor, factors: torch.Tensor, format: Format, block: int = 0) -> torch.Tensor:
     """The float32 values of lines that run along the last dimension, given a float32 factor for each block."""
     values = rules.element_values(codes, format.element)
-    return (_as_blocks(values, format.block) * factors[..., None]).flatten(-2)[..., : values.shape[-1]]
+    return (_as_blocks(values, block or format.block) * factors[..., None]).flatten(-2)[..., : values.shape[-1]]
 
 
 def _stored_scales(copy: Operand) -> torch.Tensor:
@@ -38,6 +38,8 @@ def values_of(copy: Operand) -> torch.Tensor:
     """The float32 values of a copy of codes that a matmul can read, short of any tensor scale."""
     assert copy.scale is not None
     format = copy.encoding.format
+    if copy.encoding.local:
+        return dequantize(copy.data, _stored_scales(copy), format, copy.encoding.block)
     factors = copy.scale[:, None] if copy.encoding.folded else rules.scale_factor(_stored_scales(copy), format)
     return dequantize(copy.data, factors, format)
 
@@ -67,18 +69,21 @@ def _amax(blocks: torch.Tensor, encoding: Encoding) -> torch.Tensor:
     return _as_blocks(amax.t(), shared).amax(-1).t().repeat_interleave(shared, 0)[: len(amax)]
 
 
-def _write_copy(x: torch.Tensor, copy: Operand, columns: bool, seed: torch.Tensor | None) -> None:
+def _write_copy(
+    x: torch.Tensor, copy: Operand, columns: bool, seed: torch.Tensor | None, amax: torch.Tensor | None
+) -> None:
     encoding, format = copy.encoding, copy.encoding.format
     lines = (x.t() if columns else x).float()
     count, length = lines.shape
     across, along = scale_grid(count, length, encoding)
     # Padding is quantized like the rest, as zeros.
-    padding = (0, along * format.block - length, 0, -count % encoding.scale_padding)
-    blocks = F.pad(lines, padding).unflatten(-1, (along, format.block))
+    padding = (0, along * encoding.block - length, 0, -count % encoding.scale_padding)
+    blocks = F.pad(lines, padding).unflatten(-1, (along, encoding.block))
     if encoding.hadamard:
         blocks = rules.rotate(blocks, x.dtype)
     tensor_amax = _line_maxima(blocks.abs().nan_to_num(0.0, 0.0).flatten()) if format.has_tensor_scale else None
-    scale, multiplier = rules.block_scale(_amax(blocks, encoding), tensor_amax, encoding)
+    amax = _amax(blocks, encoding) if amax is None else amax[:, None]
+    scale, multiplier = rules.block_scale(amax, tensor_amax, encoding)
 
     if format.is_fp4:
         noise = None
@@ -90,7 +95,7 @@ def _write_copy(x: torch.Tensor, copy: Operand, columns: bool, seed: torch.Tenso
         codes = rules.encode(blocks * multiplier[..., None], format.element)
     data = rearrange(codes, "line block element -> line (block element)")
     if encoding.decoded:
-        data = dequantize(data, rules.scale_factor(scale, format), format)
+        data = dequantize(data, rules.scale_factor(scale, format), format, encoding.block)
     target = copy.data.t() if columns and not encoding.for_matmul else copy.data
     target.copy_(data[:count, : target.shape[1]])
 
@@ -99,7 +104,7 @@ def _write_copy(x: torch.Tensor, copy: Operand, columns: bool, seed: torch.Tenso
     elif copy.scale is not None:
         grid = copy.scale[encoding.header :]
         grid = grid.view(along, across).t() if columns or encoding.for_matmul else grid.view(across, along)
-        grid.copy_(scale[:: encoding.scale_step])
+        grid.copy_(rules.scale_value(scale) if encoding.local else scale[:: encoding.scale_step])
         if tensor_amax is not None:
             header = torch.cat((rules.divide(tensor_amax, NV_RANGE), tensor_amax))
             copy.scale[: encoding.header] = F.pad(header, (0, 2)).view(torch.uint8)
@@ -112,6 +117,8 @@ def sum_columns(x: torch.Tensor, sums: torch.Tensor) -> None:
 def write(x: torch.Tensor, copies: Copies) -> None:
     for columns, copy in ((False, copies.rows), (True, copies.columns)):
         if copy is not None:
-            _write_copy(x, copy, columns, copies.seed)
+            _write_copy(x, copy, columns, copies.seed, copies.amax if columns else None)
+    if copies.columns is None and copies.amax is not None:
+        copies.amax.copy_(_line_maxima(x.t().abs())[:, 0])
     if copies.sums is not None:
         sum_columns(x, copies.sums)

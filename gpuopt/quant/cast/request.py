@@ -19,21 +19,45 @@ class Norm(NamedTuple):
     round_first: bool
 
 
+class Softmax(NamedTuple):
+    """The gradient of a cross-entropy over this many classes, from its logits."""
+
+    classes: int
+    smoothing: float
+    softcap: float | None
+
+
+Prologue = Norm | Softmax | str | None
+
+
 class Copies(NamedTuple):
-    """Room for what is wanted of a matrix, and the seed of any stochastic rounding."""
+    """Room for what is wanted of a matrix, and the seed of any stochastic rounding.
+
+    `amax` is each column's, in float32. A cast that makes no column copy writes it. A later one that makes a folded
+    column copy reads it, and so reads the matrix only once.
+    """
 
     rows: Operand | None = None
     columns: Operand | None = None
     sums: Tensor | None = None  # of each column
     seed: Tensor | None = None
+    amax: Tensor | None = None
+
+    @property
+    def pair(self) -> tuple[Operand | None, Operand | None]:
+        return self.rows, self.columns
 
     @property
     def encodings(self) -> tuple[Encoding | None, Encoding | None]:
         return self.rows and self.rows.encoding, self.columns and self.columns.encoding
 
     @property
+    def writes_amax(self) -> bool:
+        return self.columns is None and self.amax is not None
+
+    @property
     def is_wanted(self) -> bool:
-        return self.rows is not None or self.columns is not None or self.sums is not None
+        return self.rows is not None or self.columns is not None or self.sums is not None or self.writes_amax
 
 
 class Cast(NamedTuple):
@@ -43,11 +67,12 @@ class Cast(NamedTuple):
     None            none                   of x
     a Norm          its weight, rstd       of its result: rows, which also writes rstd, or columns, which reads it
     an activation   any factor, any dy     of its result times the factor; then, given dy, of dx and of any dfactor
+    a Softmax       what `score` noted     of the gradient. Only kernels take this one
     """
 
     x: Tensor
     targets: tuple[Copies, ...]
-    prologue: Norm | str | None = None
+    prologue: Prologue = None
     others: tuple[Tensor | None, ...] = (None, None)
 
     @property

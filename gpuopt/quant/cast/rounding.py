@@ -1,6 +1,6 @@
 """The rounding rules as device functions. `rules.py` has the same rules in PyTorch.
 
-Everything works on bit patterns: Triton's float maximum drops NaN, and its exp2 and division are approximate.
+They work on bit patterns: `tl.max` drops NaN, and Triton's exp2 and division are approximate.
 """
 
 import triton
@@ -16,6 +16,17 @@ _FLOAT32_MAX = tl.constexpr(formats.FLOAT32_MAX)
 def abs_bits(x: tl.tensor) -> tl.tensor:
     """|x| as integers that order like the floats, with infinity and NaN above them all."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The amax along an axis, or NaN. A float maximum takes |x| for free."""
+    return tl.reduce(tl.abs(x), AXIS, larger)
 
 
 @triton.jit

@@ -27,6 +27,7 @@ def unfuse(device: Device, cast: Cast) -> Iterator[Step]:
         yield partial(norms.backend(device).forward, device, x.shape, *prologue[1:], x, None, factor, y, None, rstd)
         yield Cast(y, (result,))
         return
+    assert isinstance(prologue, str)
     backend = activations.backend(device)
     if third is not None:
         dx, dfactor = empty(x, x.shape, x.dtype), None if factor is None else empty(x, x.shape, x.dtype)

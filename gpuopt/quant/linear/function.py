@@ -25,7 +25,8 @@ def mx_linear(
         x: Input, [..., in_features].
         weight: [out_features, in_features], in high precision. It is quantized afresh on every call.
         bias: [out_features], added in float32.
-        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "nvfp4"; "fp8-block"; or a `Recipe`.
+        recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "mxfp8-local"; "nvfp4"; "fp8-block"; or a
+            `Recipe`.
     """
     return checked_linear(x, Projection(weight, bias, get_recipe(recipe)))
 

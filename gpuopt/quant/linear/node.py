@@ -13,7 +13,7 @@ from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.linear.op import Node, make_node, run_directly, run_forward
 from gpuopt.quant.linear.spec import Spec
 from gpuopt.quant.operand import name_copy
-from gpuopt.quant.recipe import Recipe, requantizes
+from gpuopt.quant.recipe import Recipe, may_scan, requantizes
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import is_plain_eager, is_training
@@ -42,13 +42,19 @@ def quantize_weight(weight: Tensor, recipe: Recipe) -> Tensors:
 
 
 def _copied(spec: Spec, projections: Sequence[Projection], inputs: Tensors) -> tuple[str, ...]:
-    """The inputs whose column copy some gradient will read."""
+    """For each column copy that some gradient will read, the input to copy, or the amax that backward casts by."""
     recipe, needs = spec.recipe, [name for name, tensor in inputs.items() if tensor.requires_grad and is_training()]
-    copied = ["x"] if recipe.weight_grad is not None and spec.norm is None and spec.trains_reader(needs) else []
+    copied, scans_inputs = [], may_scan(recipe, recipe.weight_grad)
+    if recipe.weight_grad is not None and spec.trains_reader(needs):
+        copied += ["x"] if spec.norm is None else ["x.amax"] * scans_inputs
+    if spec.activation is not None and f"{spec.projections - 1}.weight" in needs and scans_inputs:
+        copied.append("hidden.amax")
     for index, (weight, _, _, sharded, copies) in enumerate(projections):
-        saves = recipe.input_grad is not None and not requantizes(recipe, sharded, weight.requires_grad)
-        if saves and copies is None and spec.passes_on(index, needs):
-            copied.append(f"{index}.weight")
+        if recipe.input_grad is not None and copies is None and spec.passes_on(index, needs):
+            if not requantizes(recipe, sharded, weight.requires_grad):
+                copied.append(f"{index}.weight")
+            elif may_scan(recipe, recipe.input_grad):
+                copied.append(f"{index}.weight.amax")
     return tuple(copied)
 
 

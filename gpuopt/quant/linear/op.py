@@ -59,14 +59,14 @@ OPTIONS = "str? activation, ScalarType? norm_dtype, float eps, float offset, boo
 _SPEC = f"str recipe, ScalarType dtype, int count, {OPTIONS}"
 forward_op = define_op(
     "mx_node",
-    1,
+    2,
     functools.partial(_forward_by, passes.forward),
     functools.partial(_forward_by, passes.allocate_forward),
     f"(Tensor[] tensors, str names, str copied, {_SPEC}) -> Tensor[]",
 )
 backward_op = define_op(
     "mx_node_backward",
-    1,
+    2,
     functools.partial(_backward_by, passes.backward),
     functools.partial(_backward_by, passes.allocate_backward),
     f"(Tensor[] tensors, str names, SymInt[] features, str wanted, str dtypes, {_SPEC}) -> Tensor[]",
@@ -112,7 +112,7 @@ class Node(NamedTuple):
     """What a call's arguments decide, whatever their values."""
 
     spec: Spec
-    copied: tuple[str, ...]  # the inputs to make a column copy of
+    copied: tuple[str, ...]  # as `Spec.made` takes it
     inputs: tuple[str, ...]
     saved: list[str]
     gradients: Gradients

@@ -5,7 +5,7 @@ dX = dY W     dY rows,    W columns
 dW = dY^T X   dY columns, X columns
 
 The result of a norm or an activation is never saved. Backward makes its column copy from the prologue's inputs, which
-it needs anyway.
+it needs anyway. Forward finds each column's amax for such a cast, and for that of W, so that neither needs a scan.
 """
 
 import math
@@ -41,10 +41,10 @@ def _room(matrix: Tensor, stages: Stages, columns: bool) -> Lines:
     return allocate(matrix, stages.cast, columns=columns)
 
 
-def _copies(rows: Lines | None, columns: Lines | None, *others: Tensor | None) -> Copies:
+def _copies(rows: Lines | None, columns: Lines | None, *others: Tensor | None, amax: Tensor | None = None) -> Copies:
     """Those of the two that are to be quantized."""
     rows, columns = (lines if isinstance(lines, Operand) else None for lines in (rows, columns))
-    return Copies(rows, columns, *others)
+    return Copies(rows, columns, *others)._replace(amax=amax if amax is not None and amax.shape[0] else None)
 
 
 def _high_precision(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, precision: torch.dtype) -> None:
@@ -71,26 +71,31 @@ class _Pass:
 
     def multiply(self, products: Sequence[tuple[list[Cast], Term]], left: Stages, right: Stages) -> None:
         """Each product, after its casts. Those that cannot share a launch go in turn, which takes less memory."""
-        for group in [products] if can_share(self.device, left.read) else [[product] for product in products]:
+        for group in [products] if can_share(self.device, right.read) else [[product] for product in products]:
             self.steps += [cast for casts, _ in group for cast in casts]
             self.steps.append(partial(self._run, [term for _, term in group], left.read, right.read))
 
 
 class _Forward(_Pass):
-    def project(self, indices: Iterable[int], source: Cast, columns: Operand | None) -> None:
+    def copies(self, name: str, rows: Lines, stages: Stages) -> Copies:
+        """The rows of a tensor, and what backward is given of its columns."""
+        columns = find_copy(self.made, f"{name}.columns", stages.stored)
+        return _copies(rows, columns, amax=self.made.get(f"{name}.amax"))
+
+    def project(self, indices: Iterable[int], source: Cast, name: str) -> None:
         """Multiply the rows of what `source` reads, which has no targets yet, by these projections' weights."""
         encodings, products = self.encodings, list[tuple[list[Cast], Term]]()
         rows = _room(source.x, encodings.x_rows, False)
+        source = source._replace(targets=(self.copies(name, rows, encodings.x_columns),))
         for index in indices:
             weight, casts = self.tensors[name := f"{index}.weight"], []
             w_rows: Lines | None = find_copy(self.tensors, f"{name}.rows", encodings.w_rows.stored)
             if w_rows is None:
                 w_rows = _room(weight, encodings.w_rows, False)
-                w_columns = find_copy(self.made, f"{name}.columns", encodings.w_columns.stored)
-                casts.append(Cast(weight, (_copies(w_rows, w_columns),)))
+                casts.append(Cast(weight, (self.copies(name, w_rows, encodings.w_columns),)))
             products.append((casts, (rows, w_rows, self.made[f"{index}.y"], self.tensors.get(f"{index}.bias"))))
-        # A prologue needs no scan, so it goes first. A plain input follows its weight, since a scan starts at the end.
-        products[0][0].insert(1 if source.prologue is None else 0, source._replace(targets=(_copies(rows, columns),)))
+        # A plain input follows its weight, since a scan starts at the end.
+        products[0][0].insert(1 if source.prologue is None else 0, source)
         self.multiply(products, encodings.x_rows, encodings.w_rows)
 
 
@@ -102,22 +107,29 @@ def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tens
         leading = x.shape[:-1] if index in spec.results else tokens
         made[f"{index}.y"] = empty(x, (*leading, tensors[f"{index}.weight"].shape[0]), spec.dtype)
     for name in copied:
-        stored = (encodings.x_columns if name == "x" else encodings.w_columns).stored
-        assert stored is not None
-        made |= name_copy(f"{name}.columns", allocate(tensors[name], stored, columns=True))
+        source, rows, columns = name.removesuffix(".amax"), encodings.x_rows.cast, encodings.x_columns.stored
+        if source.endswith("weight"):
+            rows, columns = encodings.w_rows.cast, encodings.w_columns.stored
+        assert columns is not None
+        if name == source:
+            made |= name_copy(f"{name}.columns", allocate(tensors[name], columns, columns=True))
+        else:  # it is empty unless backward can use it, and the cast of the rows can find it
+            is_useful = columns.folded and rows is not None and (rows.folded or rows.local)
+            width = (made["0.y"] if source == "hidden" else tensors[source]).shape[-1]
+            made[name] = empty(x, (width if is_useful else 0,), torch.float32)
     return {name: made[name] for name in spec.made(copied)}
 
 
 @planned
 def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
-    """`options` are the spec, and the tensors to make a column copy of."""
+    """`options` are the spec, and what `Spec.made` takes."""
     spec, made = options[0], allocate_forward(device, options, tensors)
     listing = _Forward(device, spec, tensors, made, spec.dtype)
     source = Cast(as_matrix(tensors["x"]), (), spec.norm, (tensors.get("norm.weight"), made.get("rstd")))
-    listing.project(spec.readers, source, find_copy(made, "x.columns", listing.encodings.x_columns.stored))
+    listing.project(spec.readers, source, "x")
     if spec.activation is not None:
         up = made["1.y"] if 1 in spec.readers else None
-        listing.project(spec.results, Cast(made["0.y"], (), spec.activation, (up, None)), None)
+        listing.project(spec.results, Cast(made["0.y"], (), spec.activation, (up, None)), "hidden")
     run_steps(device, listing.steps)
     return made
 
@@ -153,13 +165,18 @@ class _Backward(_Pass):
             dy = as_matrix(self.tensors[f"{index}.dy"])
             self.steps.append(Cast(dy, (self.dy_copies(index, dy),)))
 
+    def amax(self, name: str) -> Tensor | None:
+        """A hook may have changed its stride."""
+        amax = self.tensors.get(f"{name}.amax")
+        return None if amax is None else amax.contiguous()
+
     def columns(self, name: str, stages: Stages, *prologue: Any) -> tuple[list[Cast], Lines]:
         """The column copy that was saved; or a cast, and the one that it makes."""
         if (saved := find_copy(self.tensors, f"{name}.columns", stages.stored)) is not None:
             return [], saved
         matrix = as_matrix(self.tensors[name])
         columns = _room(matrix, stages, True)
-        return [Cast(matrix, (_copies(None, columns),), *prologue)], columns
+        return [Cast(matrix, (_copies(None, columns, amax=self.amax(name)),), *prologue)], columns
 
     def input_grads(self, outs: dict[int, Tensor]) -> None:
         weights = {index: self.columns(f"{index}.weight", self.encodings.w_columns) for index in outs}
@@ -182,7 +199,9 @@ class _Backward(_Pass):
         if down in self.dy_columns:
             hidden = _room(gate, self.encodings.x_columns, True)
         others = self.tensors.get("1.y"), dhidden
-        self.steps.append(Cast(gate, (_copies(None, hidden), *targets), spec.activation, others))
+        self.steps.append(
+            Cast(gate, (_copies(None, hidden, amax=self.amax("hidden")), *targets), spec.activation, others)
+        )
         if hidden is not None:
             self.weight_grads(spec.results, hidden)
 

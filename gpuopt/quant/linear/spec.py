@@ -4,6 +4,8 @@
     0.weight, 0.bias, 0.seed      the first projection's parameters, and the seed that rounds its dY
     0.y, 0.dy                     its output, and the gradient of that
     x.columns, 0.weight.rows      a quantized copy's codes. Its scales are x.columns.scale
+    x.amax, 0.weight.amax         each column's amax, where backward makes the column copy. That of x follows any norm
+    hidden.amax                   the same of any activation's result
 
 A gradient has the name of its tensor.
 """
@@ -49,10 +51,15 @@ class Spec(NamedTuple):
         return any([f"{index}.weight" in needs for index in self.readers])
 
     def made(self, copied: Collection[str]) -> list[str]:
-        """What forward returns, if it makes column copies of these tensors: the results, then what backward needs."""
+        """What forward returns: the results, then what backward needs.
+
+        `copied` names the tensors that it makes a column copy of, and each amax that it writes.
+        """
         names = [f"{index}.y" for index in (*self.results, *range(self.results.start))]
         names += [] if self.norm is None else ["rstd"]
-        return names + [f"{name}.columns{part}" for name in copied for part in ("", ".scale")]
+        for name in copied:
+            names += [name] if name.endswith(".amax") else [f"{name}.columns", f"{name}.columns.scale"]
+        return names
 
     def saved(self, present: Collection[str], needs: Collection[str]) -> list[str]:
         """What backward reads, of forward's inputs and outputs. Of X or a W that is its column copy, or else itself."""
@@ -64,7 +71,7 @@ class Spec(NamedTuple):
         names += [f"{index}.y" for index in range(self.results.start)]
         for index in range(self.projections):
             names += columns(f"{index}.weight") * self.passes_on(index, needs) + [f"{index}.seed"]
-        return [name for name in names if name in present]
+        return [name for name in names if name in present] + [name for name in present if name.endswith(".amax")]
 
 
 class Gradients(NamedTuple):

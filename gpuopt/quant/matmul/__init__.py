@@ -10,7 +10,7 @@ backend = backend_of(__package__)
 
 
 def can_share(device: Device, encoding: Encoding | None) -> bool:
-    """Whether products of operands like this one can be one launch, if they are large enough for Hopper's kernel."""
+    """Whether products whose b is like this can be one launch, if they are large enough for Hopper's kernel."""
     return device.gluon and encoding is not None and encoding.folded
 
 

@@ -9,7 +9,8 @@ is room for the partial sums of half a tile, hence the left and right halves: on
 multiplies.
 
 Folded operands have a scale for each line, and steps of 256. Each half of b has its own ring, so that it is reloaded as
-soon as it has been used. In block FP8 a step is a block, which is half as long, so one ring serves all that it loads.
+soon as it has been used. A LOCAL a has a scale for each step instead, which the addition applies. In block FP8 a step
+is a block, which is half as long, so one ring serves all that it loads.
 """
 
 from typing import TypeAlias
@@ -30,7 +31,7 @@ from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
 Feed: TypeAlias = gl.tuple  # the buffers of a's halves, b's halves and any block scales; the rings
-Epilogue: TypeAlias = gl.tuple  # each product's line scales of a and b, or None; each one's bias, or None; staging
+Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b, or None; each one's bias, or None; staging
 
 TILE_M = gl.constexpr(128)
 TILE_N = gl.constexpr(256)
@@ -101,28 +102,44 @@ def _start(
     if SHARED is None:
         await_slot(rings[1 + SIDE], count)
     a, b = slot(buffers[ROW // HALF_M], count), slot(buffers[2 + SIDE], count).permute((1, 0))
-    started: gl.tuple = (warpgroup_mma(a, b, spent[0], use_acc=spent[1], is_async=True),)
+    product = warpgroup_mma(a, b, spent[0], use_acc=spent[1], is_async=True)
     if SHARED is not None:
         rows = slot(buffers[4], count).slice(ROW, HALF_M, 1).permute((1, 0))
         columns = slot(buffers[5], count).slice(SIDE * HALF_N, HALF_N // SHARED, 1)
-        started += (rows.load(spent[0].type.layout), columns.load(spent[0].type.layout))
-    return started
+        return product, rows.load(spent[0].type.layout), columns.load(spent[0].type.layout)
+    return (product,)
 
 
 @jit
-def _finish(started: gl.tuple, rings: gl.tuple, count: gl.tensor, total: gl.tensor, SIDE: gl.constexpr) -> gl.tuple:
+def _finish(
+    started: gl.tuple, rings: gl.tuple, count: gl.tensor, total: gl.tensor, local: gl.tensor, SIDE: gl.constexpr
+) -> gl.tuple:
     """Hand back what the product has read. Returns the total with the product added, and the product."""
     partial = warpgroup_mma_wait(0, deps=started[:1])
     if len(rings) > 1:
         release(rings[1 + SIDE], count)
     if SIDE == 1:
         release(rings[0], count)
-    scaled = partial if len(started) == 1 else apply_factors(partial, started[1], started[2])
+    scaled = partial * local if len(started) == 1 else apply_factors(partial, started[1], started[2])
     return scaled if total is None else total + scaled, partial
 
 
 @jit
-def _store(total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr) -> None:
+def _local_scales(epilogue: Epilogue, work: Work, where: gl.tuple, k: gl.tensor, LOCAL: gl.constexpr) -> gl.tensor:
+    """Those of a warpgroup's rows in the step at k, or 1. `where` is the product and the first row."""
+    if LOCAL:
+        M = _pick(work[0], where[0])[0].shape[0]
+        rows = where[1] + gl.arange(0, HALF_M, gl.SliceLayout(1, mma_layout(HALF_N, 32)))
+        scales = load_term(_pick(epilogue[0], where[0])[0] + (k >> 8).to(gl.int64) * M, rows, M, 0)
+    else:
+        scales = 1.0
+    return scales
+
+
+@jit
+def _store(
+    total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr, LOCAL: gl.constexpr
+) -> None:
     """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
     scales, biases, staging = epilogue
     WIDTH: gl.constexpr = staging.shape[2]
@@ -137,7 +154,8 @@ def _store(total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SP
         columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         if scales is not None:
             a_scale, b_scale = _pick(scales, which)
-            piece = apply_factors(piece, load_term(a_scale, rows, M, 0), load_term(b_scale, columns, N, 1))
+            a_factor = 1.0 if LOCAL else load_term(a_scale, rows, M, 0)
+            piece = apply_factors(piece, a_factor, load_term(b_scale, columns, N, 1))
         if SPLIT:
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
@@ -152,6 +170,7 @@ def _multiply_units(
     epilogue: Epilogue,
     ROW: gl.constexpr,
     SHARED: gl.constexpr,
+    LOCAL: gl.constexpr,
     SPLIT: gl.constexpr,
     count: gl.tensor,
 ) -> gl.tensor:
@@ -164,35 +183,39 @@ def _multiply_units(
     right, last, never = zero, (0, 0, 0, 0), False if SHARED is None else stop == 0
     for unit in range(first, stop, gl.num_programs(0)):
         which, row, column, start, end = _locate(unit, work, SPLIT)
+        local = _local_scales(epilogue, work, (which, row + ROW), gl.to_tensor(start), LOCAL)
         await_slot(rings[0], count)
         started = _start(feed, count, (zero, False), ROW, 0, SHARED)
         if unit != first:  # the last tile's right half is stored while the tensor cores start this one
-            _store(right, last, work, epilogue, SPLIT)
-        left, spent = _finish(started, rings, count, None, 0)
+            _store(right, last, work, epilogue, SPLIT, LOCAL)
+        left, spent = _finish(started, rings, count, None, local, 0)
         right = zero
-        for _ in range(start + STEP, end, STEP):
+        for k in range(start + STEP, end, STEP):
+            upcoming = _local_scales(epilogue, work, (which, row + ROW), k, LOCAL)
             started = _start(feed, count, (spent, never), ROW, 1, SHARED)
             if EARLY:
                 await_slot(rings[0], count + 1)
-            right, spent = _finish(started, rings, count, right, 1)
-            count += 1
+            right, spent = _finish(started, rings, count, right, local, 1)
+            count, local = count + 1, upcoming
             if not EARLY:
                 await_slot(rings[0], count)
-            left, spent = _finish(_start(feed, count, (spent, never), ROW, 0, SHARED), rings, count, left, 0)
-        right = _finish(_start(feed, count, (spent, never), ROW, 1, SHARED), rings, count, right, 1)[0]
+            left, spent = _finish(_start(feed, count, (spent, never), ROW, 0, SHARED), rings, count, left, local, 0)
+        right = _finish(_start(feed, count, (spent, never), ROW, 1, SHARED), rings, count, right, local, 1)[0]
         count += 1
-        _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT)
+        _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT, LOCAL)
         last = (unit, which, row + ROW, column + HALF_N)
     if first < stop:
-        _store(right, last, work, epilogue, SPLIT)
+        _store(right, last, work, epilogue, SPLIT, LOCAL)
     return count
 
 
 @jit
-def _multiply(work: Work, feed: Feed, epilogue: Epilogue, ROW: gl.constexpr, SHARED: gl.constexpr) -> None:
-    count = _multiply_units(work, feed, epilogue, ROW, SHARED, False, gl.to_tensor(0))
+def _multiply(
+    work: Work, feed: Feed, epilogue: Epilogue, ROW: gl.constexpr, SHARED: gl.constexpr, LOCAL: gl.constexpr
+) -> None:
+    count = _multiply_units(work, feed, epilogue, ROW, SHARED, LOCAL, False, gl.to_tensor(0))
     if work[5] is not None:
-        _multiply_units(work, feed, epilogue, ROW, SHARED, True, count)
+        _multiply_units(work, feed, epilogue, ROW, SHARED, LOCAL, True, count)
     tma_store_wait(0)
 
 
@@ -219,6 +242,7 @@ def hopper_fp8_kernel(
     STAGES: gl.constexpr,
     PRODUCTS: gl.constexpr,
     SHARED: gl.constexpr,
+    LOCAL: gl.constexpr,
 ) -> None:
     """Read FP8 operands and their scales; write whole tiles, and the tail's partial sums.
 
@@ -227,24 +251,19 @@ def hopper_fp8_kernel(
     slots as operands, so none is overwritten until long after its step was handed back.
     """
     products = ((a0, b0, out0), (a1, b1, out1), (a2, b2, out2))[:PRODUCTS]
-    buffers: gl.tuple = (
-        make_buffers(a0, STAGES),
-        make_buffers(a0, STAGES),
-        make_buffers(b0, STAGES),
-        make_buffers(b0, STAGES),
-    )
+    buffers = (make_buffers(a0, STAGES), make_buffers(a0, STAGES), make_buffers(b0, STAGES), make_buffers(b0, STAGES))
     if SHARED is None:
-        rings: gl.tuple = (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES))
+        feed = (buffers, (make_ring(STAGES), make_ring(STAGES), make_ring(STAGES)))  # type: Feed
     else:
-        buffers += (make_buffers(a_blocks, 2 * STAGES), make_buffers(b_blocks, 2 * STAGES))
-        rings = (make_ring(STAGES),)
+        scale_buffers = (make_buffers(a_blocks, 2 * STAGES), make_buffers(b_blocks, 2 * STAGES))
+        feed = (buffers + scale_buffers, (make_ring(STAGES),))
     top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
-    work, feed = (products, whole, tail, share, units, partial_sums), (buffers, rings)
+    work = (products, whole, tail, share, units, partial_sums)
     gl.warp_specialize(
         [
-            (_multiply, (work, feed, (scales, biases, top_out), 0, SHARED)),
-            (_multiply, (work, feed, (scales, biases, bottom_out), HALF_M, SHARED)),
-            (_load, (work, (a_blocks, b_blocks), buffers, rings)),
+            (_multiply, (work, feed, (scales, biases, top_out), 0, SHARED, LOCAL)),
+            (_multiply, (work, feed, (scales, biases, bottom_out), HALF_M, SHARED, LOCAL)),
+            (_load, (work, (a_blocks, b_blocks), feed[0], feed[1])),
         ],
         [4, 1],
         [240, 24],

@@ -27,7 +27,7 @@ class Operands:
 def fp8_step(
     x: tl.tensor, y: tl.tensor, total: tl.tensor, scales: tl.tuple, at: tl.tuple, sizes: tl.tuple, OF: tl.constexpr
 ) -> tl.tensor:
-    """FP8, with any float32 scale for each block, which is then a step. Without FP8 cores, codes become bfloat16.
+    """FP8, with any float32 scales for blocks, which are whole steps. Without FP8 cores, codes become bfloat16.
 
     Steps start from zero and are added to float32 totals, because FP8 accumulators drop low bits; both must fit in
     registers, which bounds the tile at 128 x 128.
@@ -38,8 +38,10 @@ def fp8_step(
         x, y = decode(x, e4m3(), False).to(tl.bfloat16), decode(y, e4m3(), False).to(tl.bfloat16)
     partial = tl.dot(x, y, max_num_imprecise_acc=IMPRECISE)
     if scales[0] is not None:
-        rows = load_term(scales[0] + at[2] * scale_pitch(sizes[0], A), at[0], sizes[0], 0)
-        columns = load_term(scales[1] + at[2] * scale_pitch(sizes[1], A), at[1], sizes[1], 1)
+        block, columns = at[2] // (A.block // x.shape[1]), 1.0
+        rows = load_term(scales[0] + block * scale_pitch(sizes[0], A), at[0], sizes[0], 0)
+        if scales[1] is not None:
+            columns = load_term(scales[1] + block * scale_pitch(sizes[1], A), at[1], sizes[1], 1)
         partial = apply_factors(partial, rows, columns)
     return total + partial
 

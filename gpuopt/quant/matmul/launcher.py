@@ -31,7 +31,7 @@ _MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
 
 
 def _choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
-    encoding, itemsize = products[0].a.encoding, products[0].out.itemsize
+    encoding, itemsize = products[0].b.encoding, products[0].out.itemsize
     configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
     sizes = [(1, *product.sizes) for product in products]
     # TMA needs rows aligned to 16 bytes, no empty dimension, and coordinates that fit 32 bits.
@@ -45,7 +45,7 @@ def _hopper(
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.quant.matmul.hopper import hopper_fp8_kernel
 
-    folded = products[0].a.encoding.folded
+    folded = products[0].b.encoding.folded
     staged = (256 if folded else 128) // products[0].out.itemsize  # what shared memory is left for
     described: list[tuple[Tensor | None, Describer | None]] = []
     for product in products:
@@ -61,7 +61,8 @@ def _hopper(
         described.append((None, None) if folded else blocks)
     tensors, descriptors = zip(*described, strict=True)
     scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units)
-    constants = dict(config.constants(), PRODUCTS=len(products), SHARED=None if folded else b.encoding.format.lines)
+    shared = None if folded else b.encoding.format.lines
+    constants = dict(config.constants(), PRODUCTS=len(products), SHARED=shared, LOCAL=a.encoding.local)
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
     launch(*tensors, scales, None if bias is None else tuple(product.bias for product in products), partial_sums)
@@ -72,11 +73,11 @@ def _plain(
 ) -> None:
     ((a, b, out, bias),), (M, N, K) = products, products[0].sizes
     assert a.scale is not None and b.scale is not None
-    is_fp8 = a.encoding.folded or a.encoding.format.scale is FLOAT
+    is_fp8 = b.encoding.folded or a.encoding.format.scale is FLOAT
     codes = [x.data.view(x.encoding.format.element.dtype) if is_fp8 and device.has_fp8 else x.data for x in (a, b)]
     scales: tuple[Tensor | None, ...] = (None, None, a.scale, b.scale)  # the epilogue's, then the steps'
-    if a.encoding.folded:
-        scales = (a.scale, b.scale, None, None)
+    if b.encoding.folded:
+        scales = (None, b.scale, a.scale, None) if a.encoding.local else (a.scale, b.scale, None, None)
     elif a.encoding.header:
         scales = (tensor_scale(a.scale), tensor_scale(b.scale), a.scale, b.scale)
     # Triton merges `total += dot(...)` into the dot unless this is set. Hopper sets it by default.
@@ -84,7 +85,7 @@ def _plain(
     constants = dict(
         config.constants(),
         A_AXIS=0 if a.encoding.folded else None,
-        B_AXIS=1 if a.encoding.folded else None,
+        B_AXIS=1 if b.encoding.folded else None,
         STEP=kernels.fp8_step if is_fp8 else kernels.block_scaled_step,
         OPERANDS=kernels.Operands(a.encoding, b.encoding, imprecise),
     )

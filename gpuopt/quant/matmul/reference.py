@@ -13,7 +13,7 @@ from gpuopt.runtime.device import Device
 def matmul(device: Device, products: Sequence[Product]) -> None:
     for a, b, out, bias in products:
         total = out.new_empty((a.data.shape[0], b.data.shape[0]), dtype=torch.float32)
-        if a.encoding.folded:
+        if a.encoding.folded and b.encoding.folded:
             assert a.scale is not None and b.scale is not None
             left, right = (element_values(operand.data, operand.encoding.format.element) for operand in (a, b))
             torch.mm(left, right.T, out=total)  # autocast leaves a call with `out` in float32

@@ -24,22 +24,25 @@ def opposed(device, binades):
     return x.to(device), weight.to(device), dy.to(device)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp8-folded", "mxfp4-folded", "mxfp4-exact", "nvfp4", "fp8-block"])
+@pytest.mark.parametrize(
+    "name", ["mxfp8", "mxfp8-local", "mxfp8-folded", "mxfp4-folded", "mxfp4-exact", "nvfp4", "fp8-block"]
+)
 def test_figures_match_float64(real_device, name):
-    x, weight, _, dy = problem(real_device)
+    x, weight, _, dy = problem(real_device, 300, 320)
     x[:, :32] *= 2.0**14
     weight[:, :32] /= 2.0**14
     dy[:32] /= 2.0**14
     dy[-1] = 0
     recipe, seed = get_recipe(name), torch.tensor([measure.SEED], device=real_device)
-    folds = describe(real_device).capability in (89, 90) if recipe.folded is None else recipe.folded
+    folds = describe(real_device).capability in (89, 90) if recipe.folded is None else bool(recipe.folded)
     close = functools.partial(pytest.approx, rel=1e-3, abs=3e-3 if uses_fp8_cores(real_device) else 1e-6)
     report = audit_one(x, weight, dy, name)
     for product, a, b in zip(PRODUCTS, (x, dy, dy.T), (weight, weight.T, x.T), strict=True):
         found, (first, second) = report.layers["0"][product], getattr(recipe, product)
         rotated, noise = recipe.hadamard and product == "weight_grad", recipe.stochastic_rounding and a is not x
         left = functools.partial(rounded, a, first, seed=seed if noise else None, columns=product == "weight_grad")
-        copies = [(left(fold, hadamard=rotated), rounded(b, second, fold, hadamard=rotated)) for fold in (False, True)]
+        right = functools.partial(rounded, b, second, hadamard=rotated)
+        copies = [(left(fold, hadamard=rotated), right(bool(fold))) for fold in (False, recipe.folded or "local")]
         true, (exact, folded) = a.double() @ b.double().T, (p @ q.T for p, q in copies)
         assert found.error == close(relative_error(folded if folds else exact, true))
         assert found.exact_error == close(relative_error(exact, true))

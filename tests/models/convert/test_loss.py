@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from gpuopt import MXLinear, revert
+from gpuopt import MXLinear, Recipe, convert, revert
 from gpuopt.models.convert.loss import FusedLossPatch, find_causal_models, fuse_loss
 from tests.models.families import assert_near, results_of
 from tests.oracle import assert_same
@@ -38,7 +38,7 @@ def build(family="llama", device="cpu", **options):
 def fused(model):
     model = copy.deepcopy(model)
     for module in find_causal_models(model):
-        fuse_loss(module)
+        fuse_loss(module, False)
     return model
 
 
@@ -67,6 +67,23 @@ def assert_trains_alike(model, plain, bypassed=True, **inputs):
 def test_the_same_loss_and_gradients_without_logits(real_device, family):
     plain = build(family, real_device)
     assert_trains_alike(fused(plain), plain, **batch(real_device))
+
+
+def test_an_fp8_backward_keeps_the_loss_and_is_reported(real_device):
+    plain, inputs = build("gemma2", real_device), batch(real_device)
+    model = copy.deepcopy(plain)
+    unquantized = Recipe(forward=None, input_grad=None, weight_grad=None)
+    assert (
+        convert(model, unquantized, fuse=False, fused_loss="fp8").fused[""]
+        == "output head > loss, with an FP8 backward"
+    )
+    found, expected = (step(it, **inputs)[1] for it in (pickle.loads(pickle.dumps(model)), plain))
+    assert_near(found, expected, loss=5e-6, gradient=0.1)
+    with pytest.raises(AssertionError):
+        assert_near(found, expected, loss=5e-6, gradient=5e-3)
+    revert(model)
+    convert(model, unquantized, fuse=False, fused_loss=True)
+    assert_trains_alike(model, plain, **inputs)
 
 
 def test_gemma3_can_cap_its_logits_too():
@@ -183,7 +200,7 @@ def test_fsdp(mesh, sharded_head, fused_first):
     model = fused(plain) if fused_first else copy.deepcopy(plain)
     for module in [*model.model.layers, *[model.lm_head] * sharded_head, model]:
         fully_shard(module, mesh=mesh)
-    fuse_loss(model)
+    fuse_loss(model, False)
     for _ in range(2):
         assert_trains_alike(model, plain, bypassed=not sharded_head, **batch())
 

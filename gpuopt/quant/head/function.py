@@ -6,8 +6,9 @@ import numbers
 import torch
 
 from gpuopt.ops.cross_entropy.op import head_loss
+from gpuopt.quant.head.backward import quantized_head_loss
 from gpuopt.runtime.autocast import in_one_dtype
-from gpuopt.runtime.checks import NUMBERS, check_choice, check_companion, check_float_tensor
+from gpuopt.runtime.checks import NUMBERS, check_choice, check_companion, check_flag, check_float_tensor
 from gpuopt.runtime.library import is_training, refuse_transforms
 from gpuopt.runtime.memory import as_matrix
 
@@ -28,6 +29,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     num_items_in_batch: float | Tensor | None = None,
     chunk_size: int | None = None,
+    fp8_backward: bool = False,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(x, weight, bias).float(), target)`, with the logits of one chunk of tokens at a time.
 
@@ -40,11 +42,13 @@ def linear_cross_entropy(
         softcap: If given, the logits become `softcap * tanh(logits / softcap)`.
         num_items_in_batch: What the mean divides by, in place of the number of targets that are not ignored.
         chunk_size: The most tokens in a chunk. By default it is chosen for speed.
+        fp8_backward: Compute the gradients of x and the weight as the recipe "mxfp8-local" does. The loss is unchanged.
     """
     refuse_transforms("linear_cross_entropy")
     _check_tensors(x, weight, bias, target)
     _check_options(ignore_index, label_smoothing, softcap, chunk_size)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_flag("fp8_backward", fp8_backward)
     if num_items_in_batch is not None:
         _check_count(num_items_in_batch, reduction)
     x, weight, bias = in_one_dtype(x, weight, bias, ("x", "weight", "bias"))
@@ -52,7 +56,8 @@ def linear_cross_entropy(
     summed, labels = reduction != "none", target.reshape(-1).long()
     early = [summed and is_training() and value is not None and value.requires_grad for value in (x, weight, bias)]
     loss = int(ignore_index), float(label_smoothing), None if softcap is None else float(softcap)
-    result = head_loss(as_matrix(x), weight, bias, labels, *loss, chunk_size and int(chunk_size), summed, *early)[0]
+    op = quantized_head_loss if fp8_backward else head_loss
+    result = op(as_matrix(x), weight, bias, labels, *loss, chunk_size and int(chunk_size), summed, *early)[0]
     if reduction != "mean":
         return result if summed else result.view(target.shape)
     count = (labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
