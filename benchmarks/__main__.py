@@ -11,7 +11,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import attention, bitnet, frozen, kernels, linear, loss, model, rows, tiled
+from benchmarks import attention, bitnet, convergence, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.jobs import JOBS
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row, markdown
@@ -25,10 +25,12 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
         model.llama,
         model.llama_fusions,
         model.small_llama,
+        convergence.convergence,
         loss.loss,
         linear.host,
         linear.linear,
         linear.recipes,
+        linear.mlp,
         bitnet.bit_linear,
         bitnet.int8_matmuls,
         frozen.frozen,

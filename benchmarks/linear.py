@@ -1,12 +1,25 @@
 """A whole Linear, forward + backward, in wall-clock time with its casts. Shapes are tokens x in x out."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
 
+import gpuopt
 from benchmarks.layers import HAS_TORCHAO, make_layer
-from benchmarks.measure import Row, Work, captured, checked_error, label, peak_bytes, random_matrix, wall_seconds
+from benchmarks.measure import (
+    Row,
+    Work,
+    average_seconds,
+    captured,
+    checked_error,
+    label,
+    milliseconds_by_kind,
+    peak_bytes,
+    random_matrix,
+    wall_seconds,
+)
 
 SHAPES = [(16384, 4096, 14336), (16384, 4096, 4096)]
 OURS = ["mxfp8", "mxfp8, compiled", "mxfp8, W's copy saved", "mxfp8-exact", "mxfp8-exact, compiled"]
@@ -66,6 +79,21 @@ def _compare(names: list[str]) -> Iterator[Row]:
         for name, found in seconds.items():
             figures = {"ms": round(found * 1e3, 3), "x bf16": round(seconds["bf16"] / found, 3)}
             yield {"shape": label(shape), "layer": name, **figures, "error": round(errors[name], 3)}
+
+
+def mlp() -> Iterator[Row]:
+    """`MXMLP`, forward + backward, in ms of each kind of kernel. Shapes are tokens x features x hidden features."""
+    for shape, recipe in itertools.product([(16384, 2048, 8192)], ("mxfp8", "mxfp8-folded")):
+        layer = gpuopt.MXMLP(*shape[1:], device="cuda", dtype=torch.bfloat16, recipe=recipe)
+        step = make_step(layer, random_matrix(*shape[:2]).requires_grad_(), random_matrix(*shape[:2]))
+        average_seconds(step, 3)
+        found = milliseconds_by_kind(step)
+        yield {
+            "shape": label(shape),
+            "recipe": recipe,
+            "ms": round(sum(found.values()), 2),
+            "casts": round(found["casts"], 2),
+        }
 
 
 def host() -> Iterator[Row]:

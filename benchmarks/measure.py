@@ -10,6 +10,16 @@ import torch
 Work = Callable[[], Any]
 Row = dict[str, Any]
 ROUNDS = 5
+# A kernel is of the first kind that its name holds a word of.
+KINDS = {
+    "FP8 matmuls": ("hopper_fp8", "finish_tail", "nvjet_qq", "nvjet_sm90_qq", "e4m3", "e5m2"),
+    "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales"),
+    "attention": ("sdpa", "cudnn", "flash", "fmha"),
+    "other matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
+    "norms, loss": ("rms_norm", "finish_sums", "cross_entropy", "rescale"),
+    "optimizer": ("multi_tensor", "Adam"),
+    "others": ("",),
+}
 
 
 def captured(work: Work) -> Work:
@@ -68,6 +78,13 @@ def seconds_by_kernel(work: Work) -> dict[str, float]:
         work()
         torch.cuda.synchronize()
     return {event.key: event.device_time_total / 1e6 for event in profile.key_averages()}
+
+
+def milliseconds_by_kind(work: Work) -> dict[str, float]:
+    totals = dict.fromkeys(KINDS, 0.0)
+    for kernel, seconds in seconds_by_kernel(work).items():
+        totals[next(kind for kind, words in KINDS.items() if any(word in kernel for word in words))] += seconds * 1e3
+    return totals
 
 
 def peak_bytes(work: Work) -> int:

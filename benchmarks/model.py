@@ -4,7 +4,6 @@ import gc
 import importlib.util
 import multiprocessing
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -25,6 +24,7 @@ from benchmarks.measure import (
     captured,
     checked_error,
     interleaved,
+    milliseconds_by_kind,
     seconds_by_kernel,
     wall_seconds,
 )
@@ -33,16 +33,6 @@ from benchmarks.rows import HAS_LIGER
 HAS_TRANSFORMERS, HAS_PEFT = (importlib.util.find_spec(name) is not None for name in ("transformers", "peft"))
 BASELINE, OURS = "bf16, compiled", ["gpuopt", "gpuopt, compiled"]
 CONTENDERS = ["Liger"] * HAS_LIGER + ["torchao tensorwise, compiled"] * HAS_TORCHAO + OURS
-# A kernel is of the first kind that its name holds a word of.
-KINDS = {
-    "FP8 matmuls": ("hopper_fp8", "finish_tail", "nvjet_qq", "nvjet_sm90_qq", "e4m3", "e5m2"),
-    "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales"),
-    "attention": ("sdpa", "cudnn", "flash", "fmha"),
-    "other matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
-    "norms, loss": ("rms_norm", "finish_sums", "cross_entropy", "rescale"),
-    "optimizer": ("multi_tensor", "Adam"),
-    "others": ("",),
-}
 
 
 class _Training:
@@ -78,11 +68,9 @@ class _Training:
 
 
 def _profile(work: Work, seconds: float) -> Row:
-    totals = Counter[str]()
-    for kernel, found in seconds_by_kernel(work).items():
-        totals[next(kind for kind, words in KINDS.items() if any(word in kernel for word in words))] += found  # type: ignore[assignment]
-    ratio = round(seconds / sum(totals.values()), 3)
-    return {"wall / kernels": ratio, **{kind: round(totals[kind] * 1e3, 1) for kind in KINDS}}
+    totals = milliseconds_by_kind(work)
+    ratio = round(seconds * 1e3 / sum(totals.values()), 3)
+    return {"wall / kernels": ratio, **{kind: round(found, 1) for kind, found in totals.items()}}
 
 
 def compare(job: Job, names: Sequence[str]) -> list[Row]:

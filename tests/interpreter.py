@@ -27,11 +27,7 @@ def correct_low_precision():
 
     def convert(data, source, target, rounding_mode):
         values = widen(data, source)
-        if not target.is_fp8():
-            return values.astype(types[target])
-        largest = float(ml_dtypes.finfo(types[target]).max)
-        codes = np.clip(values, -largest, largest).astype(types[target]).view(np.uint8)
-        return np.where(np.isnan(values), np.uint8(0x7F), codes)
+        return _to_fp8(values, types[target]) if target.is_fp8() else values.astype(types[target])
 
     def dot(self, a, b, total, *precision):
         if a.dtype.scalar == tl.int8:
@@ -111,9 +107,23 @@ def _load_words(addresses, count):
     return [interpreter.load(addresses + 4 * word, present, zeros, zeros.dtype) for word in range(count)]
 
 
+def _to_fp8(values, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return np.where(np.isnan(values), np.uint8(0x7F), np.clip(values, -largest, largest).astype(dtype).view(np.uint8))
+
+
+def _word_of(dtype):
+    """The operands are the first value, the third, the second and the fourth."""
+    return lambda *values: [
+        sum(_to_fp8(x, dtype).astype(np.uint32) << n for x, n in zip(values, (0, 16, 8, 24), strict=True))
+    ]
+
+
 # The outputs of each piece of inline PTX in the library, by the instruction that marks it.
 _PTX = {
     "mov.b64": lambda value, _: [value],
+    "e4m3x2.f32 low": _word_of(ml_dtypes.float8_e4m3fn),
+    "e5m2x2.f32 low": _word_of(ml_dtypes.float8_e5m2),
     "abs.f32": lambda x: [np.abs(x)],
     "min.s32": lambda a, b, c: [np.minimum(np.minimum(a, b), c)],
     "max.NaN.xorsign.abs.bf16x2": lambda a, b: [np.maximum(a & 0x7FFF, b & 0x7FFF) | ((a ^ b) & 0x8000)],

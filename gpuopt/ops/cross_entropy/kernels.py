@@ -43,15 +43,21 @@ def _gradient(
 
 
 @triton.jit
+def _stat(places: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """Loaded as a vector, or Triton would lay the whole tile out as it loads this."""
+    return tl.load(places, present, 0.0)[:, None]
+
+
+@triton.jit
 def logits_gradient(
     logits: tl.tensor, stats: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, LOSS: tl.constexpr
 ) -> tl.tensor:
     """Of a tile of logits, from the `stats` that the kernel below has written. It is zero outside the classes."""
     FLOOR: tl.constexpr = LOSS.smoothing / max(LOSS.classes, 1)
     CAP: tl.constexpr = LOSS.softcap
-    first, present = stats + 4 * rows[:, None], rows[:, None] < height
-    row = tl.load(first, present, 0.0), tl.load(first + 1, present, 0.0), tl.load(first + 2, present, 0.0)
-    hit = columns[None, :].to(tl.int32) == tl.load(first + 3, present, 0.0).to(tl.int32, bitcast=True)
+    first, present = stats + 4 * rows, rows < height
+    row = _stat(first, present), _stat(first + 1, present), _stat(first + 2, present)
+    hit = columns[None, :].to(tl.int32) == _stat(first + 3, present).to(tl.int32, bitcast=True)
     aims = (FLOOR, 1.0 - LOSS.smoothing + FLOOR)
     grad = _gradient(logits, row, hit, aims, None if CAP is None else (CAP, 1 / CAP), LOSS.in_float32)
     return tl.where(columns[None, :] < LOSS.classes, grad, 0.0)

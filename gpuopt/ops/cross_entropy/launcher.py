@@ -14,11 +14,11 @@ Tensor = torch.Tensor
 _FLAT = Tile(1, 2048, warps=4)
 
 
-def choose_tile(pitch: int) -> Tile:
-    """The part of a row that a program holds. The widest rows get an SM each, so that they stay cached."""
-    if pitch > 65536:
-        return PART_OF_A_ROW
-    return Tile(1, 8192, warps=16) if pitch > 8192 else _FLAT
+def choose_tile(pitch: int, rereads: bool) -> Tile:
+    """The part of a row that a program holds. The widest rows get an SM each, if they should stay cached."""
+    if pitch <= 8192 or not rereads:
+        return _FLAT
+    return PART_OF_A_ROW if pitch > 65536 else Tile(1, 8192, warps=16)
 
 
 def _constants(tile: Tile) -> dict[str, object]:
@@ -26,10 +26,10 @@ def _constants(tile: Tile) -> dict[str, object]:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan(device: Device, loss: Loss, rows: int, classes: int, pitch: int, dtypes: Dtypes) -> Launch:
+def _plan(device: Device, loss: Loss, rows: int, classes: int, pitch: int, rereads: bool, dtypes: Dtypes) -> Launch:
     cap = None if loss.softcap is None else (loss.softcap, 1 / loss.softcap)
     scalars = (classes, pitch, loss.ignore_index, loss.smoothing or None, cap)
-    return Launch(kernels.cross_entropy_kernel, rows, scalars, _constants(choose_tile(pitch)))
+    return Launch(kernels.cross_entropy_kernel, rows, scalars, _constants(choose_tile(pitch, rereads)))
 
 
 def score(
@@ -44,7 +44,10 @@ def score(
 ) -> None:
     """Given [rows, 4] `stats` in float32, the logits stay, for a cast to make their gradient."""
     rows, pitch = logits.shape
-    _plan(device, loss, rows, classes, pitch, dtypes_of(logits, scales, stats))(logits, target, scales, losses, stats)
+    rereads = scales is not None and stats is None
+    _plan(device, loss, rows, classes, pitch, rereads, dtypes_of(logits, scales, stats))(
+        logits, target, scales, losses, stats
+    )
 
 
 @functools.lru_cache(PLANS_KEPT)

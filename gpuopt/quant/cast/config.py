@@ -26,6 +26,7 @@ class RowsConfig(Tile):
 @dataclass(frozen=True)
 class CastConfig(Tile):
     run: int = 1  # adjacent rows that a thread holds
+    adjacent: int = 16  # and the most such columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,10 +89,10 @@ def choose_rows(width: int, itemsize: int, prologue: Prologue, raises: bool) -> 
 
 def choose_square(prologue: Prologue, beside_strips: bool) -> SquareConfig:
     """It has the warps of the jobs that it shares a launch with."""
-    warps, lines, run = (STRIPS.warps, 32, 4) if beside_strips else (4, 32, 8) if prologue is None else (4, 16, 4)
-    registers = 128 if isinstance(prologue, str) else None
-    rows = RowsConfig(lines, LOCAL_BLOCK, warps, registers)
-    return SquareConfig(LOCAL_BLOCK, lines, warps, registers, run, rows=rows, lag=0 if beside_strips else 12)
+    if isinstance(prologue, str):  # bound by arithmetic, some of which a thread repeats for each of its columns
+        return SquareConfig(LOCAL_BLOCK, 16, 4, 96, run=8, adjacent=4, rows=RowsConfig(16, LOCAL_BLOCK, 4, 96), lag=6)
+    warps, lag = (STRIPS.warps, 0) if beside_strips else (4, 12)
+    return SquareConfig(LOCAL_BLOCK, 32, warps, run=32 // warps, rows=RowsConfig(32, LOCAL_BLOCK, warps), lag=lag)
 
 
 def choose_scan(encoding: Encoding, prologue: Prologue) -> Tile:

@@ -10,6 +10,7 @@ from gpuopt.quant.cast.rounding import (
     block_scale,
     decode,
     encode,
+    encode_words,
     larger,
     largest,
     scale_byte,
@@ -36,13 +37,14 @@ def _store_copy(
     pitch: tl.tensor,
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    NATIVE: tl.constexpr,
+    JOB: tl.constexpr,
 ) -> None:
     """Quantize and store a float32 tile. Folded scales come from the amax or its address, unless lines are whole."""
     LINES: tl.constexpr = tile.shape[0]
     STEPS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = min(ENCODING.block, STEPS)
     ELEMENT: tl.constexpr = ENCODING.format.element
+    NATIVE: tl.constexpr = JOB.native
     data, scale, amax = copy
     if ENCODING.folded:
         lines, count = span(place[0], LINES), place[2]
@@ -61,12 +63,15 @@ def _store_copy(
             store_scales(scale_value(stored) if ENCODING.local else stored, scale, place, ENCODING, TRANSPOSED)
         stored, multiplier = stored[:, :, None], multiplier[:, :, None]
 
-    result = encode(tile * multiplier, ELEMENT, NATIVE)
-    if ENCODING.decoded:
-        values = decode(result, ELEMENT, NATIVE)
-        result = (values * scale_factor(stored, ENCODING, NATIVE)).to(tl.bfloat16)
     length = line_bytes(place[3], ENCODING)
-    store_codes(tl.reshape(result, (LINES, STEPS)), data, place, (length, pitch), ENCODING, TRANSPOSED)
+    if TRANSPOSED and NATIVE and STEPS == 256 and not ENCODING.decoded:  # each thread has words of its own
+        result = encode_words(tl.reshape(tile * multiplier, (LINES, STEPS)), ELEMENT)
+        store_codes(result, data.to(tl.pointer_type(tl.int32)), place, (length // 4, pitch // 4), ENCODING, TRANSPOSED)
+    else:
+        result = encode(tile * multiplier, ELEMENT, NATIVE)
+        if ENCODING.decoded:
+            result = (decode(result, ELEMENT, NATIVE) * scale_factor(stored, ENCODING, NATIVE)).to(tl.bfloat16)
+        store_codes(tl.reshape(result, (LINES, STEPS)), data, place, (length, pitch), ENCODING, TRANSPOSED)
 
 
 @triton.jit
@@ -95,7 +100,7 @@ def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.
             _raise_amax(target[2], tile, 1, rows, height)
             if target[0] is not None:
                 where = (band, j, height, width)
-                _store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB.native)
+                _store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB)
         amaxes = raised
     if JOB.kind == "rows":
         for n in tl.static_range(len(JOB.encodings)):
@@ -124,13 +129,14 @@ def cast_tile(
     HEIGHT: tl.constexpr = JOB.tile.height
     WIDTH: tl.constexpr = JOB.tile.width
     RUN: tl.constexpr = JOB.tile.run
+    ADJACENT: tl.constexpr = JOB.tile.adjacent
     height, width = matrix[:2]
     for n in tl.static_range(len(JOB.encodings)):
         _store_line_scales(targets[n][:3], i, j, height, HEIGHT, encoding_of(JOB, n, 0))
         _store_line_scales(targets[n][3:6], j, i, width, WIDTH, encoding_of(JOB, n, 1))
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
     # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
-    order, columns = tl.arange(0, HEIGHT), span(j, WIDTH)
+    order, columns = tl.arange(0, HEIGHT), tl.max_contiguous(j.to(tl.int64) * WIDTH + tl.arange(0, WIDTH), ADJACENT)
     rows = i.to(tl.int64) * HEIGHT + order % (HEIGHT // RUN) * RUN + order // (HEIGHT // RUN)
     tiles = read_tiles(sources, rows, columns, matrix, JOB, False)
     for n in tl.static_range(len(JOB.encodings)):
@@ -138,10 +144,10 @@ def cast_tile(
         if RUN > 1:
             tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
         if target[0] is not None and JOB.kind == "tiles":
-            _store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB.native)
+            _store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB)
         if target[3] is not None:
             _store_copy(
-                tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB.native
+                tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB
             )
         store_sums(tl.sum(tile, 0), target[6], i, j, width)
 
@@ -191,7 +197,7 @@ def _fold_strip(
             steps = start + tl.arange(0, STEPS)
             tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
             place = (i, start // STEPS, count, length)
-            _store_copy(tile, (data, None, sizes), place, matrix[4 + AXIS], ENCODING, False, JOB.native)
+            _store_copy(tile, (data, None, sizes), place, matrix[4 + AXIS], ENCODING, False, JOB)
 
 
 @triton.jit

@@ -71,6 +71,12 @@ def native_type(element: tl.constexpr) -> tl.dtype:
     return {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}[element.name]
 
 
+@triton.constexpr_function
+def _packing(element: tl.constexpr) -> str:
+    convert = f"cvt.rn.satfinite.{element.name}x2.f32"
+    return f"{{ .reg .b16 low, high; {convert} low, $3, $1; {convert} high, $4, $2; mov.b32 $0, {{low, high}}; }}"
+
+
 @triton.jit
 def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """Clamp, round to nearest with ties to even, and return the FP8 codes. NaN becomes 0x7F."""
@@ -87,6 +93,14 @@ def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tens
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
         codes = tl.where(size > 0x7F800000, 0x7F, unsigned | sign).to(tl.uint8)
     return codes
+
+
+@triton.jit
+def encode_words(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The native codes of lines, four to an int32. For columns, `encode` would pair neighbours in a row."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 4, 2, 2)))
+    PTX: tl.constexpr = _packing(ELEMENT)
+    return tl.inline_asm_elementwise(PTX, "=r,f,f,f,f", tl.split(even) + tl.split(odd), tl.int32, is_pure=True, pack=1)
 
 
 @triton.jit

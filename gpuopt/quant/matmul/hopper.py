@@ -102,12 +102,12 @@ def _start(
     if SHARED is None:
         await_slot(rings[1 + SIDE], count)
     a, b = slot(buffers[ROW // HALF_M], count), slot(buffers[2 + SIDE], count).permute((1, 0))
-    product = warpgroup_mma(a, b, spent[0], use_acc=spent[1], is_async=True)
+    started = (warpgroup_mma(a, b, spent[0], use_acc=spent[1], is_async=True),)  # type: gl.tuple
     if SHARED is not None:
         rows = slot(buffers[4], count).slice(ROW, HALF_M, 1).permute((1, 0))
         columns = slot(buffers[5], count).slice(SIDE * HALF_N, HALF_N // SHARED, 1)
-        return product, rows.load(spent[0].type.layout), columns.load(spent[0].type.layout)
-    return (product,)
+        started += (rows.load(spent[0].type.layout), columns.load(spent[0].type.layout))
+    return started
 
 
 @jit
