@@ -20,13 +20,13 @@ from gpuopt.runtime.memory import empty
 from gpuopt.runtime.plan import Tensors, planned
 
 MXFP8 = FORMATS["mxfp8"]
-FOLDED, DECODED = Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
+LOCAL, FOLDED, DECODED = Encoding(MXFP8, local=True), Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
 MATMUL_SHAPES = [(16384, 4096, 4096), (4096, 4096, 16384), (16384, 14336, 4096)]
 
 
 def _casts() -> dict[str, tuple[float, Encoding, Encoding]]:
     """Each cast's bytes for an element, and its two encodings. Those of X and dY are the recipe's own."""
-    found: dict[str, tuple[float, Encoding, Encoding]] = {"mxfp8, folded": (6, FOLDED, FOLDED)}
+    found = {"mxfp8, local": (4.0, LOCAL, LOCAL), "mxfp8, folded": (6.0, FOLDED, FOLDED)}
     for name, format in FORMATS.items():
         size, encoding = 4.0, Encoding(format, format.scale.roundings[0], for_matmul=False)
         if not format.is_mxfp8:
@@ -104,6 +104,8 @@ def matmuls() -> Iterator[Row]:
         x, y = random_matrix(M, K), random_matrix(N, K)
         device, a, b = describe(x.device), _rows(x, DECODED), _rows(y, DECODED)
         works, true = _folded_products(x, y) if device.has_fp8 else ({}, a.data[:256].double() @ b.data.double().T)
+        if device.has_fp8:
+            works["local"] = partial(_multiply, device, _rows(x, LOCAL), _rows(y, FOLDED))
         works["exact"] = partial(_multiply, device, a, b)
         works["exact, plain Triton"] = partial(_multiply, replace(device, gluon=False), a, b)
         works["cuBLAS bf16, exact's operands"] = partial(torch.mm, a.data, b.data.T)

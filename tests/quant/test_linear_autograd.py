@@ -71,12 +71,15 @@ def test_saved_copies_survive_a_hook_that_moves_them(real_device, recipe):
     assert_same(found, run(*tensors, recipe))
 
 
-def test_changing_a_weight_that_backward_will_requantize_raises():
+def test_changing_a_weight_before_backward_raises_unless_its_copy_is_saved():
     x, weight, _, dy = problem("cpu")
+    expected = run(x, weight, None, dy, "mxfp8")[1]
     y = gpuopt.mx_linear(x.requires_grad_(), weight)
+    copied = gpuopt.mx_linear(x, weight, recipe=Recipe(requantize_weight=False))
     weight.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation.*requantize_weight=False"):
         y.backward(dy)
+    assert_same(torch.autograd.grad(copied, x, dy)[0], expected)
 
 
 def test_double_backward_raises():

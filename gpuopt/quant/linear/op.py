@@ -142,7 +142,12 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
             tensors[f"{index}.dy"] = dy
     if not (tensors and gradients.dtypes):
         return [None] * len(inputs)
-    tensors.update(zip(saved, ctx.saved_tensors, strict=True))
+    try:
+        tensors.update(zip(saved, ctx.saved_tensors, strict=True))
+    except RuntimeError as error:
+        if "inplace operation" in str(error):
+            error.args = (f"{error} To change a weight before its backward, use Recipe(requantize_weight=False).",)
+        raise
     return list(map(run_backward(spec, gradients, tensors).get, inputs))
 
 
