@@ -62,7 +62,8 @@ class Quantized(nn.Module):
             self._drop_copies()
         copies = self._copies  # a trace would keep them as constants
         parts = None if copies is None or copies.weight is not self.weight or torch.jit.is_tracing() else copies.parts
-        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, parts)
+        computed = "weight" not in self._parameters
+        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, parts, computed)
 
     def _can_keep_copies(self) -> bool:
         weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call

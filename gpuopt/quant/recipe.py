@@ -26,7 +26,7 @@ class Recipe:
             block's own. "local" folds too, but keeps a scale for every 256 elements of a first operand in MXFP8.
             None is "local" on Hopper and Ada, and False elsewhere.
         requantize_weight: True quantizes W again in backward, to the same bits, and saves no copy of it.
-            None does so unless the copy is FP4, of a weight that is trained and not sharded.
+            None saves one only of a trained, unsharded weight that is parametrized or whose copy is FP4.
         stochastic_rounding: Round dY stochastically wherever it is FP4.
         hadamard: Rotate each block of tokens in dW's operands, if both are FP4.
         scale_rounding: For block FP8, "up" gives power-of-two scales and "none" free ones.
@@ -111,11 +111,14 @@ def quantizes_all(recipe: Recipe) -> bool:
     return recipe.forward is not None and recipe.input_grad is not None and recipe.weight_grad is not None
 
 
-def requantizes(recipe: Recipe, sharded: bool, trained: bool) -> bool:
-    """Saved FP8 copies would add half to the weights' memory, and any would outlive every layer's gathered weight."""
+def requantizes(recipe: Recipe, sharded: bool, trained: bool, computed: bool) -> bool:
+    """Saved FP8 copies would add half to the weights' memory, and any would outlive every layer's gathered weight.
+
+    A computed weight is itself new memory, and larger than its copy.
+    """
     if recipe.requantize_weight is not None:
         return recipe.requantize_weight
-    return sharded or not trained or recipe.input_grad is None or not FORMATS[recipe.input_grad[1]].is_fp4
+    return sharded or not trained or not (computed or (recipe.input_grad and FORMATS[recipe.input_grad[1]].is_fp4))
 
 
 def may_scan(recipe: Recipe, formats: tuple[str, str] | None) -> bool:

@@ -34,6 +34,13 @@ def test_a_weight_is_copied_only_if_trained_in_fp4(real_device, recipe, trained)
     assert (len(codes), any(tensor is weight for tensor in saved)) == (trained + is_copied, not is_copied)
 
 
+def test_a_parametrized_weight_is_saved_as_its_copy(real_device):
+    layer = torch.nn.utils.parametrizations.weight_norm(gpuopt.MXLinear(64, 32, False, real_device))
+    saved = saved_by(lambda: layer(torch.randn(96, 64, device=real_device, requires_grad=True)))
+    assert [tensor.dtype for tensor in saved if tensor.shape == (64, 32)] == [torch.uint8]
+    assert all(tensor is layer.parametrizations.weight.original1 for tensor in saved if tensor.shape == (32, 64))
+
+
 def test_only_what_a_gradient_needs_is_made(device, recipe, monkeypatch, steps, replanned):
     *inputs, dy = problem(device)
     expected = run(*inputs, dy, recipe)[1:]
@@ -77,7 +84,7 @@ def test_changing_a_weight_before_backward_raises_unless_its_copy_is_saved():
     y = gpuopt.mx_linear(x.requires_grad_(), weight)
     copied = gpuopt.mx_linear(x, weight, recipe=Recipe(requantize_weight=False))
     weight.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation.*requantize_weight=False"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation.*requantize_weight=False"):
         y.backward(dy)
     assert_same(torch.autograd.grad(copied, x, dy)[0], expected)
 

@@ -64,7 +64,7 @@ def convert(
     if not (isinstance(fused_loss, bool) or fused_loss == "fp8"):
         raise TypeError(f"fused_loss must be True, False or 'fp8'; got {fused_loss!r}")
     if fused_loss and include_head:
-        raise ValueError("include_head must be False with fused_loss, which keeps the head in high precision; got True")
+        raise ValueError("include_head must be False with fused_loss, whose logits stay in high precision; got True")
     scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
     linears = discover.find_linears(model)
     if not linears:

@@ -87,10 +87,11 @@ def choose_rows(width: int, itemsize: int, prologue: Prologue, raises: bool) -> 
     return RowsConfig(height, width, warps, turns=128, stages=3 if fits else 1, whole=True)
 
 
-def choose_square(prologue: Prologue, beside_strips: bool) -> SquareConfig:
+def choose_square(prologue: Prologue, beside_strips: bool, has_sums: bool) -> SquareConfig:
     """It has the warps of the jobs that it shares a launch with."""
     if isinstance(prologue, str):  # bound by arithmetic, some of which a thread repeats for each of its columns
-        return SquareConfig(LOCAL_BLOCK, 16, 4, 96, run=8, adjacent=4, rows=RowsConfig(16, LOCAL_BLOCK, 4, 96), lag=6)
+        rows = RowsConfig(16, LOCAL_BLOCK, warps=4, registers=128 if has_sums else 96)
+        return SquareConfig(LOCAL_BLOCK, 16, rows.warps, rows.registers, run=8, adjacent=4, rows=rows, lag=6)
     warps, lag = (STRIPS.warps, 0) if beside_strips else (4, 12)
     return SquareConfig(LOCAL_BLOCK, 32, warps, run=32 // warps, rows=RowsConfig(32, LOCAL_BLOCK, warps), lag=lag)
 

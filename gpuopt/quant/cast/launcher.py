@@ -81,7 +81,7 @@ def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     scan_rows, scan_columns = (any(_lacks_amax(copies, axis) for copies in cast.targets) for axis in (0, 1))
     local_rows, local_columns = (any(_if_local(copies.pair[axis]) for copies in cast.targets) for axis in (0, 1))
     has_columns = any(copies.columns is not None or copies.sums is not None for copies in cast.targets)
-    square = config.choose_square(prologue, beside_strips)
+    square = config.choose_square(prologue, beside_strips, any(copies.sums is not None for copies in cast.targets))
     rows = (config.LOCAL_ROWS if scan_columns else square.rows) if local_rows else None
     whole_rows = isinstance(prologue, Norm) if local_rows else prologue is not None or (scan_rows and row_major)
     if whole_rows and encoding.format.is_mxfp8 and _fits_rows(device, cast):

@@ -32,6 +32,7 @@ class Projection(NamedTuple):
     recipe: Recipe
     sharded: bool = False  # the weight has been gathered from shards
     copies: Tensors | None = None  # of the weight, if `quantize_weight` has made them beforehand
+    computed: bool = False  # the weight is made for each call, as by a parametrization
 
 
 def quantize_weight(weight: Tensor, recipe: Recipe) -> Tensors:
@@ -49,9 +50,9 @@ def _copied(spec: Spec, projections: Sequence[Projection], inputs: Tensors) -> t
         copied += ["x"] if spec.norm is None else ["x.amax"] * scans_inputs
     if spec.activation is not None and f"{spec.projections - 1}.weight" in needs and scans_inputs:
         copied.append("hidden.amax")
-    for index, (weight, _, _, sharded, copies) in enumerate(projections):
+    for index, (weight, _, _, sharded, copies, computed) in enumerate(projections):
         if recipe.input_grad is not None and copies is None and spec.passes_on(index, needs):
-            if not requantizes(recipe, sharded, weight.requires_grad):
+            if not requantizes(recipe, sharded, weight.requires_grad, computed):
                 copied.append(f"{index}.weight")
             elif may_scan(recipe, recipe.input_grad):
                 copied.append(f"{index}.weight.amax")
@@ -70,9 +71,9 @@ def project(
     """The results of the `Spec` that `check` makes of the other arguments, or None if it makes none."""
     inputs = {"x": x} if norm is None or norm[0] is None else {"x": x, "norm.weight": norm[0]}
     key, known = [check, activation, norm and norm[1]], []
-    for index, (weight, bias, recipe, sharded, copies) in enumerate(projections):
+    for index, (weight, bias, recipe, sharded, copies, computed) in enumerate(projections):
         inputs[f"{index}.weight"] = weight
-        key += [recipe, sharded]
+        key += [recipe, sharded, computed]
         if bias is not None:
             inputs[f"{index}.bias"] = bias
         if copies is not None:

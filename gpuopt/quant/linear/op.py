@@ -146,7 +146,7 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
         tensors.update(zip(saved, ctx.saved_tensors, strict=True))
     except RuntimeError as error:
         if "inplace operation" in str(error):
-            error.args = (f"{error} To change a weight before its backward, use Recipe(requantize_weight=False).",)
+            error.args = (f"{error} If that is a weight, its recipe needs requantize_weight=False.",)
         raise
     return list(map(run_backward(spec, gradients, tensors).get, inputs))
 
