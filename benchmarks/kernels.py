@@ -12,16 +12,15 @@ from benchmarks.measure import Row, Work, checked_error, kernel_seconds, label, 
 from gpuopt.quant.cast import cast, draw_seed, reference
 from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import FORMATS
-from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Encoding, Operand, Product, name_copy
+from gpuopt.quant.matmul import multiply_copies
+from gpuopt.quant.operand import Encoding, Operand
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime.device import Device, describe
-from gpuopt.runtime.memory import empty
-from gpuopt.runtime.plan import Tensors, planned
 
 MXFP8 = FORMATS["mxfp8"]
 LOCAL, FOLDED, DECODED = Encoding(MXFP8, local=True), Encoding(MXFP8, folded=True), Encoding(MXFP8, decoded=True)
 MATMUL_SHAPES = [(16384, 4096, 4096), (4096, 4096, 16384), (16384, 14336, 4096)]
+_multiply = partial(multiply_copies, dtype=torch.bfloat16)
 
 
 def _casts() -> dict[str, tuple[float, Encoding, Encoding]]:
@@ -66,21 +65,6 @@ def _rows(x: torch.Tensor, encoding: Encoding) -> Operand:
     copy = cast(describe(x.device), x, encoding, None)[0]
     assert copy is not None
     return copy
-
-
-@planned
-def _planned_product(device: Device, encodings: tuple[Encoding, Encoding], tensors: Tensors) -> Tensors:
-    a, b = (
-        Operand(tensors[name], tensors.get(f"{name}.scale"), encoding)
-        for name, encoding in zip("ab", encodings, strict=True)
-    )
-    out = empty(a.data, (a.data.shape[0], b.data.shape[0]), torch.bfloat16)
-    matmul(device, [Product(a, b, out)])
-    return {"out": out}
-
-
-def _multiply(device: Device, a: Operand, b: Operand) -> torch.Tensor:
-    return _planned_product(device, (a.encoding, b.encoding), name_copy("a", a) | name_copy("b", b))["out"]
 
 
 def _folded_products(x: torch.Tensor, y: torch.Tensor) -> tuple[dict[str, Work], torch.Tensor]:

@@ -18,7 +18,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 
-from gpuopt.quant import cast  # noqa: E402
+from gpuopt.quant import cast, matmul  # noqa: E402
 from gpuopt.quant.head import backward as head  # noqa: E402
 from gpuopt.quant.linear import passes  # noqa: E402
 from gpuopt.runtime import compat  # noqa: E402
@@ -131,7 +131,7 @@ def replanned():
     """For a test that changes how kernels are chosen: no plan comes from another test, or is left for one."""
 
     def forget():
-        for function in (cast._cast, passes.forward, passes.backward, head._cast_gradient, head._product):
+        for function in (cast._cast, passes.forward, passes.backward, head._cast_gradient, matmul._product):
             function.plans.cache_clear()
 
     forget()

@@ -20,8 +20,8 @@ from gpuopt.quant.cast import cast, run_steps
 from gpuopt.quant.cast.request import Cast, Copies, Softmax
 from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import LOCAL_BLOCK
-from gpuopt.quant.matmul import matmul
-from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
+from gpuopt.quant.matmul import multiply_copies
+from gpuopt.quant.operand import Operand, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.memory import cdiv, empty
@@ -44,20 +44,6 @@ def _cast_gradient(device: Device, options: tuple[Softmax | None, bool, bool], t
         columns = Operand(tensors["columns"], tensors.get("columns.scale"), encodings.dy_columns.cast)
     run_steps(device, [Cast(logits, (Copies(rows, columns, sums),), prologue, (tensors.get("stats"), None))])
     return name_copy("rows", rows) | ({} if sums is None else {"sums": sums})
-
-
-@planned
-def _product(device: Device, options: tuple[Any, Any, torch.dtype], tensors: Tensors) -> Tensors:
-    a, b = find_copy(tensors, "a", options[0]), find_copy(tensors, "b", options[1])
-    assert a is not None and b is not None
-    out = empty(a.data, (a.data.shape[0], b.data.shape[0]), options[2])
-    matmul(device, [Product(a, b, out)])
-    return {"out": out}
-
-
-def _multiply(device: Device, a: Operand | None, b: Operand | None, dtype: torch.dtype) -> Tensor:
-    assert a is not None and b is not None
-    return _product(device, (a.encoding, b.encoding, dtype), name_copy("a", a) | name_copy("b", b))["out"]
 
 
 class QuantizedBackward(Backward):
@@ -84,13 +70,14 @@ class QuantizedBackward(Backward):
         if device.has_kernels:
             prologue = Softmax(classes, loss.smoothing, loss.softcap)
             tensors["stats"] = empty(logits, (len(logits), 4), torch.float32)
-        backend(device).score(device, loss, classes, logits, *scoring, *list(tensors.values())[1:])
+            scoring += (tensors["stats"],)
+        backend(device).score(device, loss, classes, logits, *scoring)
         if self.trains:
             tensors |= name_copy("columns", self._room(rows.start, len(logits)))
         made = _cast_gradient(device, (prologue, self.grads.x is not None, self.grads.bias is not None), tensors)
         if self.grads.x is not None:
             dy_rows = find_copy(made, "rows", self.encodings.dy_rows.cast)
-            self.grads.x[rows] = _multiply(device, dy_rows, self.w_columns, self.dtype)
+            self.grads.x[rows] = multiply_copies(device, dy_rows, self.w_columns, self.dtype)
         if self.grads.bias is not None:
             self.grads.bias.add_(made["sums"])
 
@@ -113,7 +100,8 @@ class QuantizedBackward(Backward):
     def _multiply_waiting(self) -> Tensor:
         assert self.waiting is not None
         (x, columns), self.waiting = self.waiting, None
-        return _multiply(self.device, columns, cast(self.device, x, None, self.encodings.x_columns.cast)[1], self.dtype)
+        x_columns = cast(self.device, x, None, self.encodings.x_columns.cast).columns
+        return multiply_copies(self.device, columns, x_columns, self.dtype)
 
     def finish(self) -> Gradients:
         self.w_columns = None

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from gpuopt.ops.matmul import multiply
-from gpuopt.quant.operand import Encoding, Product
+from gpuopt.quant.operand import Encoding, Operand, Product, find_copy, name_copy
 from gpuopt.runtime.device import Device, backend_of
+from gpuopt.runtime.memory import empty
+from gpuopt.runtime.plan import Tensors, planned
 
 backend = backend_of(__package__)
 
@@ -23,3 +27,18 @@ def matmul(device: Device, products: Sequence[Product]) -> None:
         )
     else:
         backend(device).matmul(device, products)
+
+
+@planned
+def _product(device: Device, options: tuple[Encoding, Encoding, torch.dtype], tensors: Tensors) -> Tensors:
+    a, b = find_copy(tensors, "a", options[0]), find_copy(tensors, "b", options[1])
+    assert a is not None and b is not None
+    out = empty(a.data, (a.data.shape[0], b.data.shape[0]), options[2])
+    matmul(device, [Product(a, b, out)])
+    return {"out": out}
+
+
+def multiply_copies(device: Device, a: Operand | None, b: Operand | None, dtype: torch.dtype) -> torch.Tensor:
+    """One product, in a plan of its own. Both copies must have been made."""
+    assert a is not None and b is not None
+    return _product(device, (a.encoding, b.encoding, dtype), name_copy("a", a) | name_copy("b", b))["out"]
