@@ -50,6 +50,15 @@ def test_options(device):
     assert_local_products(*problem(device, 40, 32, 50), reduction="sum", **EVERY_OPTION)
 
 
+def test_new_values_of_the_options_take_the_same_kernels(kernel_device, launches):
+    inputs, target = problem(kernel_device, 8, 32, 50)
+    target[0], constants = -100, []
+    for smoothing, softcap in ((0.1, 5.0), (0.3, 2.0)):
+        assert_local_products(inputs, target, label_smoothing=smoothing, softcap=softcap)
+        constants.append({launch.constants.get("JOBS") for launch in launches})
+    assert constants[0] == constants[1]
+
+
 @pytest.mark.parametrize(("chunk_size", "chunks_a_product"), [(256, 8), (300, 2), (256, 1)])
 def test_chunks_of_whole_blocks_share_products(device, monkeypatch, chunk_size, chunks_a_product):
     monkeypatch.setattr(backward, "_CHUNKS_A_PRODUCT", chunks_a_product)

@@ -53,13 +53,12 @@ def logits_gradient(
     logits: tl.tensor, stats: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, LOSS: tl.constexpr
 ) -> tl.tensor:
     """Of a tile of logits, from the `stats` that the kernel below has written. It is zero outside the classes."""
-    FLOOR: tl.constexpr = LOSS.smoothing / max(LOSS.classes, 1)
-    CAP: tl.constexpr = LOSS.softcap
-    first, present = stats + 4 * rows, rows < height
+    first, present, last = stats + 4 * rows, rows < height, stats + 4 * height
     row = _stat(first, present), _stat(first + 1, present), _stat(first + 2, present)
     hit = columns[None, :].to(tl.int32) == _stat(first + 3, present).to(tl.int32, bitcast=True)
-    aims = (FLOOR, 1.0 - LOSS.smoothing + FLOOR)
-    grad = _gradient(logits, row, hit, aims, None if CAP is None else (CAP, 1 / CAP), LOSS.in_float32)
+    aims = (tl.load(last), tl.load(last + 1)) if LOSS.smoothed else (0.0, 1.0)
+    cap = (tl.load(last + 2), tl.load(last + 3)) if LOSS.capped else None
+    grad = _gradient(logits, row, hit, aims, cap, LOSS.in_float32)
     return tl.where(columns[None, :] < LOSS.classes, grad, 0.0)
 
 
@@ -90,12 +89,17 @@ def cross_entropy_kernel(
 
     A vocabulary does not fit in registers, so the row is read twice: the second time from the end, which is what the
     cache still has. An ignored row is not read. Given `stats`, the row is read once, and four numbers are written from
-    which a cast can make its gradient.
+    which a cast can make its gradient. After the last row's come the smoothed target and the cap.
     """
     PRECISE: tl.constexpr = logits.dtype.element_ty == tl.float32
     token = tl.program_id(0)
     row, label = logits + token.to(tl.int64) * pitch, tl.load(target + token)
     lanes, tiles = tl.arange(0, WIDTH), tl.cdiv(pitch, WIDTH).to(tl.int32)
+    floor, peak = 0.0, 1.0
+    if smoothing is not None:
+        floor, peak = tl.div_rn(smoothing, classes.to(tl.float32)), 1.0 - smoothing
+    if token == 0:
+        _store_stats(stats, tl.num_programs(0), (floor, peak + floor) + ((0.0, 0.0) if cap is None else cap))
     if label == ignore_index:
         tl.store(losses + token, 0.0)
         _store_stats(stats, token, (0.0, 0.0, 0.0, 0.0))
@@ -120,9 +124,8 @@ def cross_entropy_kernel(
             powers = powers * exp(row_max - raised, PRECISE) + exp(values - raised, PRECISE)
             row_max = raised
         total = tl.where(known, tl.sum(powers, 0), float("nan"))
-        loss, floor, peak = tl.log(total) + (row_max - picked), 0.0, 1.0
+        loss = tl.log(total) + (row_max - picked)
         if smoothing is not None:
-            floor, peak = tl.div_rn(smoothing, classes.to(tl.float32)), 1.0 - smoothing
             loss -= floor * tl.sum(sums, 0)
         tl.store(losses + token, loss)
 

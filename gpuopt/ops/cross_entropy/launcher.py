@@ -42,7 +42,7 @@ def score(
     losses: Tensor,
     stats: Tensor | None = None,
 ) -> None:
-    """Given [rows, 4] `stats` in float32, the logits stay, for a cast to make their gradient."""
+    """Given [rows + 1, 4] `stats` in float32, the logits stay, for a cast to make their gradient."""
     rows, pitch = logits.shape
     rereads = scales is not None and stats is None
     _plan(device, loss, rows, classes, pitch, rereads, dtypes_of(logits, scales, stats))(

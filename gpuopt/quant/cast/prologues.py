@@ -23,8 +23,8 @@ class Prologue:
     offset: float = 0.0
     round_first: bool = False
     classes: int | None = None  # of a loss, which has these two as well
-    smoothing: float = 0.0
-    softcap: float | None = None
+    smoothed: bool = False
+    capped: bool = False
 
 
 @triton.jit

@@ -23,8 +23,8 @@ class Softmax(NamedTuple):
     """The gradient of a cross-entropy over this many classes, from its logits."""
 
     classes: int
-    smoothing: float
-    softcap: float | None
+    smoothed: bool
+    capped: bool
 
 
 Prologue = Norm | Softmax | str | None

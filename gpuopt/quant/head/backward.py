@@ -68,8 +68,8 @@ class QuantizedBackward(Backward):
     def add(self, rows: slice, logits: Tensor, loss: Loss, classes: int, *scoring: Any) -> None:
         device, prologue, tensors = self.device, None, {"logits": logits}
         if device.has_kernels:
-            prologue = Softmax(classes, loss.smoothing, loss.softcap)
-            tensors["stats"] = empty(logits, (len(logits), 4), torch.float32)
+            prologue = Softmax(classes, loss.smoothing != 0, loss.softcap is not None)
+            tensors["stats"] = empty(logits, (len(logits) + 1, 4), torch.float32)
             scoring += (tensors["stats"],)
         backend(device).score(device, loss, classes, logits, *scoring)
         if self.trains:
