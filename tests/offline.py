@@ -210,6 +210,10 @@ def fused_nodes():
         norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
         y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.bfloat16, norm=norm, recipe=recipe)(leaf(8192, 4096))
         y.backward(torch.empty_like(y))
+    for activation, count, trains in (("silu", 2, True), ("gelu", 1, False)):  # with a cast in Hopper's epilogue
+        layers = [gpuopt.MXLinear(2048, 2048, False, "meta", torch.bfloat16) for _ in range(count + 1)]
+        (y,) = fuse(leaf(16384, 2048), None, [layer.requires_grad_(trains) for layer in layers], activation)[1]
+        y.backward(torch.empty_like(y))
     layers = [gpuopt.MXLinear(1024, width, True, "meta", torch.bfloat16) for width in (1024, 256, 256)]
     ys = fuse(leaf(16384, 1024), None, layers)[1]  # three products in a launch, and a split tail
     torch.autograd.backward(ys, [torch.empty_like(y) for y in ys])

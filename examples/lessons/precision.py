@@ -14,7 +14,7 @@ from lessons.timing import timed
 
 USED_IN = {
     "gpuopt/quant/linear/passes.py": "a Linear's three products take 8- or 4-bit operands",
-    "gpuopt/quant/matmul/hopper.py": "multiplies in FP8, and moves the partial sums to float32 as it goes",
+    "gpuopt/quant/matmul/hopper/loop.py": "multiplies in FP8, and moves the partial sums to float32 as it goes",
 }
 M, N, K = 8192, 4096, 4096
 LIMITS = {"float32": 2e-5, "TF32": 2e-3, "bf16": 1e-2, "FP8": 6e-2}  # of the relative error

@@ -20,11 +20,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 __all__ = [
     "Descriptor",
     "Shared",
+    "barrier",
     "descriptor_maker",
     "fence_async_shared",
     "gl",
     "jit",
     "mbarrier",
+    "reinterpret",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -39,9 +41,12 @@ Descriptor: TypeAlias = tma.tensor_descriptor
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 
 _TYPES = {
     torch.int8: gl.int8,
+    torch.int32: gl.int32,
     torch.float8_e4m3fn: gl.float8e4nv,
     torch.float8_e5m2: gl.float8e5,
     torch.bfloat16: gl.bfloat16,

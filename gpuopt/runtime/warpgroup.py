@@ -23,12 +23,12 @@ def split_columns(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared, SLOT: gl.constexpr) -> None:
+def send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared, turn: gl.tensor) -> None:
     """Store by TMA. The slots of `staging` must take turns."""
     tma_store_wait(staging.shape[0] - 1)
-    staging.index(SLOT).reshape(values.shape).store(values)
+    staging.index(turn).reshape(values.shape).store(values)
     fence_async_shared()
-    tma_store(target, where, staging.index(SLOT))
+    tma_store(target, where, staging.index(turn))
 
 
 @jit

@@ -20,6 +20,7 @@ SOURCE = "".join(path.read_text() for path in ROOT.glob("gpuopt/**/*.py"))
 DEFINED = set(re.findall(r"def ([a-z]\w*_kernel)\(", SOURCE))
 # Bytes of each thread's registers. The warp-specialized kernels' are nearly all outside their inner loops.
 SPILLS = dict(scan_kernel=0, cast_kernel=64, frozen_matmul_kernel=64, hopper_fp8_kernel=128, hopper_matmul_kernel=64)
+SPILLS |= dict(hopper_fp8_activation_kernel=16)
 JOBS = {"tiles", "rows", "squares", "strips", "blocks", "clear"}
 GLUON = {name for name in DEFINED if name.startswith("hopper_")}
 
@@ -116,7 +117,7 @@ def assert_each_suits(capability, kernels):
             allowed = (instruction, "mma.sync") if (kernel["held"] or 64) < 64 else instruction
             assert kernel["mma"] and all(name.startswith(allowed) for name in kernel["mma"]), kernel
             assert kernel["tma"] or kernel["wide_loads"], kernel
-        elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel")):
+        elif kernel["name"].endswith(("matmul_kernel", "fp8_kernel", "fp8_activation_kernel")):
             # Triton 3.6 gives int8 the older instruction on sm_100.
             allowed = (
                 (instruction, "mma.sync")

@@ -83,7 +83,9 @@ def _schedules(config: MatmulConfig, tiles: int, K: int, sms: int) -> Iterator[S
             yield Schedule(tiles - tail, tail, cdiv(steps, share), share * config.tile_k)
 
 
-def _time(config: MatmulConfig, schedule: Schedule, K: int, sms: int) -> float:
+def estimate(config: MatmulConfig, schedule: Schedule, K: int, sms: int) -> float:
+    """Microseconds on an H100."""
+
     def waves(units: int, length: int) -> float:
         steps = max(cdiv(length, config.tile_k), config.least_steps)
         return cdiv(units, sms) * (_UNIT + area * steps * config.tile_k * _MULTIPLY_ADD / config.rate)
@@ -114,4 +116,4 @@ def choose_matmul(
         for schedule in _schedules(config, sum(config.tiles(*size[:3]) for size in sizes), K, device.sms)
         if not schedule.tail or all(size[3] == K for size in sizes)
     ]
-    return min(choices, key=lambda choice: _time(choice[0], choice[1], K, device.sms))
+    return min(choices, key=lambda choice: estimate(choice[0], choice[1], K, device.sms))

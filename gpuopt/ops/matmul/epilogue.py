@@ -15,7 +15,7 @@ def load_term(source: tl.tensor, lines: tl.tensor, count: tl.tensor, AXIS: tl.co
     elif AXIS is None:
         term = tl.load(source)
     else:
-        values = tl.load(source + lines, lines < count)
+        values = tl.load(source + lines, lines < count, 0.0)
         term = values[:, None] if AXIS == 0 else values[None, :]
     return term
 

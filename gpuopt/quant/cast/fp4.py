@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.quant import formats
+from gpuopt.quant.cast.rounding import widen_scaled
 from gpuopt.runtime.tiles import span
 
 _SIGNS = tl.constexpr(formats.HADAMARD_SIGNS)
@@ -39,12 +40,7 @@ def scale_to_halves(blocks: tl.tensor, multiplier: tl.tensor, ENCODING: tl.const
     zero = multiplier[:, :, None] * 0.0  # or NaN
     power = (bits & 0x7F800000).to(tl.float32, bitcast=True) * 0.5 + zero
     if blocks.dtype == tl.bfloat16:
-        # As two bfloat16, `power` is itself and a zero, so one instruction scales and widens. Adding -0 keeps the
-        # sign of a zero. Given that as a constant, ptxas would build it anew for each element.
-        PTX: tl.constexpr = "{.reg .b32 t; mov.b32 t, {$1, $1}; fma.rn.bf16x2 t, t, $2, $3; mov.b32 $0, t;}"
-        minus_zero = zero.to(tl.int32, bitcast=True) | ~0x7FFFFFFF
-        operands = [blocks.to(tl.int16, bitcast=True), power.to(tl.int32, bitcast=True), minus_zero]
-        halves = tl.inline_asm_elementwise(PTX, "=f,h,r,r", operands, tl.float32, is_pure=True, pack=1)
+        halves = widen_scaled(blocks, power, zero)
     else:
         halves = widen(blocks) * power
     if ENCODING.format.has_tensor_scale:

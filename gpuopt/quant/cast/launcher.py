@@ -12,7 +12,7 @@ from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import config, expand_kernels
 from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
 from gpuopt.quant.cast.prologues import Prologue
-from gpuopt.quant.cast.request import Cast, Copies, Norm, Softmax, Step
+from gpuopt.quant.cast.request import Cast, Clear, Copies, Norm, Softmax, Step
 from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile
@@ -196,8 +196,8 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
         finish()
 
 
-def _amaxes(batches: Sequence[Batch]) -> tuple[list[Tensor], list[_Work]]:
-    """Room for each amax that these casts scan for, in turn, and the jobs that clear it."""
+def _amaxes(batches: Sequence[Batch], others: list[Tensor]) -> tuple[list[Tensor], list[_Work]]:
+    """Room for each amax that these casts scan for, in turn, and the jobs that clear it and the `others`."""
     wanted: list[Any] = []  # a cast's own room, or the size of a temporary
     for cast, tiles in chain.from_iterable(batches):
         for copies in cast.targets:
@@ -208,6 +208,7 @@ def _amaxes(batches: Sequence[Batch]) -> tuple[list[Tensor], list[_Work]]:
     if len(cleared) < len(wanted):
         cleared.append(shared := empty(cast.x, (ends[-1],), torch.float32))
         wanted = [shared[i:j] if isinstance(w, int) else w for w, (i, j) in zip(wanted, pairwise(ends), strict=True)]
+    cleared += others
     job, sizes = Job("clear", config.CLEAR), [room.shape[0] for room in cleared]
     works = zip(cleared, sizes, strict=True)
     return wanted, [_Work(job, config.CLEAR.programs(size, 1), (room,), (size, 0, 0, 0)) for room, size in works]
@@ -216,10 +217,12 @@ def _amaxes(batches: Sequence[Batch]) -> tuple[list[Tensor], list[_Work]]:
 def schedule(device: Device, steps: Sequence[Step]) -> list[Callable[[], object]]:
     """The steps, with functions that launch them in place of the casts. All their scans are cleared at once."""
     scheduled: list[Any] = []
-    for are_casts, run in groupby(steps, key=lambda step: isinstance(step, Cast)):
+    to_run = [step for step in steps if not isinstance(step, Clear)]
+    for are_casts, run in groupby(to_run, key=lambda step: isinstance(step, Cast)):
         alike: Any = list(run)
         scheduled += _batches(device, alike) if are_casts else alike
-    amaxes, clearing = _amaxes([step for step in scheduled if isinstance(step, list)])
+    rooms = [step.room for step in steps if isinstance(step, Clear)]
+    amaxes, clearing = _amaxes([step for step in scheduled if isinstance(step, list)], rooms)
     launch = partial(_launch_batch, device, amaxes=iter(amaxes), clearing=clearing)
     return [partial(launch, step) if isinstance(step, list) else step for step in scheduled]
 

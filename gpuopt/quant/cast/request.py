@@ -80,4 +80,10 @@ class Cast(NamedTuple):
         return [encoding for target in self.targets for encoding in target.encodings if encoding is not None]
 
 
-Step = Cast | Callable[[], object]
+class Clear(NamedTuple):
+    """Zero a vector of 32-bit words, for a later step. The first launch of a cast does it, so one must come before."""
+
+    room: Tensor
+
+
+Step = Cast | Clear | Callable[[], object]

@@ -60,6 +60,18 @@ def scale_inverse(byte: tl.tensor) -> tl.tensor:
     return inverse * 0.0 + inverse  # byte 255 has given -inf, which this one instruction turns into NaN
 
 
+@triton.jit
+def widen_scaled(values: tl.tensor, power: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """bfloat16 values times a float32 power of two, which as two bfloat16 is itself and a zero: one instruction.
+
+    Adding -0 keeps the sign of a zero. `zero` is not a constant, or ptxas would build that anew for each element.
+    """
+    PTX: tl.constexpr = "{.reg .b32 t; mov.b32 t, {$1, $1}; fma.rn.bf16x2 t, t, $2, $3; mov.b32 $0, t;}"
+    minus_zero = zero.to(tl.int32, bitcast=True) | ~0x7FFFFFFF
+    operands = [values.to(tl.int16, bitcast=True), power.to(tl.int32, bitcast=True), minus_zero]
+    return tl.inline_asm_elementwise(PTX, "=f,h,r,r", operands, tl.float32, is_pure=True, pack=1)
+
+
 @triton.constexpr_function
 def e4m3() -> formats.Element:
     """A function, because the interpreter cannot read the attributes of a global constant."""

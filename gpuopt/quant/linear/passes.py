@@ -21,7 +21,7 @@ from gpuopt.quant.cast import expand, run_steps
 from gpuopt.quant.cast.request import Cast, Copies, Step
 from gpuopt.quant.dispatch import Stages, choose_encodings
 from gpuopt.quant.linear.spec import Gradients, Spec
-from gpuopt.quant.matmul import can_share, matmul
+from gpuopt.quant.matmul import can_share, in_epilogue, matmul
 from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
@@ -183,6 +183,16 @@ class _Backward(_Pass):
         products = [(casts, (self.dy_rows[i], columns, outs[i], None)) for i, (casts, columns) in weights.items()]
         self.multiply(products, self.encodings.dy_rows, self.encodings.w_columns)
 
+    def cast_input_grad(self, index: int, out: Tensor, cast: Cast) -> None:
+        """A gradient that only `cast` reads. It is not written if its product can make the cast."""
+        (casts, columns), rows = self.columns(f"{index}.weight", self.encodings.w_columns), self.dy_rows[index]
+        assert isinstance(rows, Operand) and isinstance(columns, Operand)
+        if (fused := in_epilogue(self.device, Product(rows, columns, out), cast)) is not None:
+            self.steps += [*casts, *fused]
+        else:
+            self.multiply([(casts, (rows, columns, out, None))], self.encodings.dy_rows, self.encodings.w_columns)
+            self.steps.append(cast)
+
     def weight_grads(self, indices: Iterable[int], inputs: Lines) -> None:
         terms = [(self.dy_columns[i], inputs, self.made[f"{i}.weight"], None) for i in indices if i in self.dy_columns]
         self.multiply([([], term) for term in terms], self.encodings.dy_columns, self.encodings.x_columns)
@@ -191,17 +201,13 @@ class _Backward(_Pass):
         """The last projection's gradients, and the copies of the others' dY."""
         spec, gate, down = self.spec, self.tensors["0.y"], self.spec.results[0]
         self.cast_dys(spec.results)
-        dhidden, hidden, targets = None, None, []
-        if down in self.dy_rows:
-            dhidden = empty(gate, gate.shape, spec.dtype)
-            self.input_grads({down: dhidden})
-            targets = [self.dy_copies(index, gate) for index in spec.readers]
-        if down in self.dy_columns:
-            hidden = _room(gate, self.encodings.x_columns, True)
-        others = self.tensors.get("1.y"), dhidden
-        self.steps.append(
-            Cast(gate, (_copies(None, hidden, amax=self.amax("hidden")), *targets), spec.activation, others)
-        )
+        hidden = _room(gate, self.encodings.x_columns, True) if down in self.dy_columns else None
+        result, up = _copies(None, hidden, amax=self.amax("hidden")), self.tensors.get("1.y")
+        if down not in self.dy_rows:
+            self.steps.append(Cast(gate, (result,), spec.activation, (up, None)))
+        else:
+            dhidden, grads = empty(gate, gate.shape, spec.dtype), [self.dy_copies(i, gate) for i in spec.readers]
+            self.cast_input_grad(down, dhidden, Cast(gate, (result, *grads), spec.activation, (up, dhidden)))
         if hidden is not None:
             self.weight_grads(spec.results, hidden)
 

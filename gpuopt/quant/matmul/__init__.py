@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from gpuopt.ops.matmul import multiply
+from gpuopt.quant.cast.request import Cast, Step
 from gpuopt.quant.operand import Encoding, Operand, Product, find_copy, name_copy
 from gpuopt.runtime.device import Device, backend_of
 from gpuopt.runtime.memory import empty
@@ -27,6 +28,15 @@ def matmul(device: Device, products: Sequence[Product]) -> None:
         )
     else:
         backend(device).matmul(device, products)
+
+
+def in_epilogue(device: Device, product: Product, cast: Cast) -> list[Step] | None:
+    """Steps that make a cast whose dy is this product, without writing the product. None if that is no faster."""
+    if not device.gluon:
+        return None
+    from gpuopt.quant.matmul import casting
+
+    return casting.in_epilogue(device, product, cast)
 
 
 @planned

@@ -30,7 +30,7 @@ _BLOCK_SCALED = (_config(False, 128, 128, 128, stages=3, warps=8, rate=1.75),)
 _MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
 
 
-def _choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
+def choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
     encoding, itemsize = products[0].b.encoding, products[0].out.itemsize
     configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
     sizes = [(1, *product.sizes) for product in products]
@@ -39,20 +39,27 @@ def _choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, 
     return choose_matmul(device, sizes, configs, fits, fits)
 
 
+def describe_operands(config: MatmulConfig, product: Product) -> list[tuple[Tensor | None, Describer | None]]:
+    """The codes of a and b, which Hopper's kernels load half a tile at a time."""
+    described: list[tuple[Tensor | None, Describer | None]] = []
+    for copy, tile in ((product.a, config.tile_m), (product.b, config.tile_n)):
+        dtype, shape = copy.encoding.format.element.dtype, tuple(copy.data.shape)
+        described.append((copy.data, Describer(dtype, shape, (shape[1], 1), (tile // 2, config.tile_k), True)))
+    return described
+
+
 def _hopper(
     device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
 ) -> None:
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
-    from gpuopt.quant.matmul.hopper import hopper_fp8_kernel
+    from gpuopt.quant.matmul.hopper.products import hopper_fp8_kernel
 
     folded = products[0].b.encoding.folded
     staged = (256 if folded else 128) // products[0].out.itemsize  # what shared memory is left for
     described: list[tuple[Tensor | None, Describer | None]] = []
     for product in products:
         (a, b, out, bias), (M, N, K) = product, product.sizes
-        for copy, lines, tile in ((a, M, config.tile_m), (b, N, config.tile_n)):
-            dtype = copy.encoding.format.element.dtype
-            described.append((copy.data, Describer(dtype, (lines, K), (K, 1), (tile // 2, config.tile_k), True)))
+        described += describe_operands(config, product)
         described.append((out, Describer(out.dtype, (M, N), (N, 1), (64, staged), True)))
     described += [(None, None)] * (3 * _MOST_PRODUCTS - len(described))
     for copy, lines, tile in ((a, M, config.tile_m), (b, N, config.tile_n)):
@@ -96,7 +103,7 @@ def _plain(
 def matmul(device: Device, products: Sequence[Product]) -> None:
     """Products that Hopper's kernel takes share a launch if they are alike in their dtypes."""
     products = [x if x.bias is None else x._replace(bias=x.bias.contiguous()) for x in products]
-    config, schedule = _choose(device, products)
+    config, schedule = choose(device, products)
     alike = len({dtypes_of(product.out, product.bias) for product in products}) == 1
     if len(products) > (_MOST_PRODUCTS if alike and config.gluon else 1):
         for product in products:
