@@ -210,6 +210,8 @@ def fused_nodes():
         norm = gpuopt.RMSNorm(4096, device="meta", dtype=torch.bfloat16)
         y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.bfloat16, norm=norm, recipe=recipe)(leaf(8192, 4096))
         y.backward(torch.empty_like(y))
+    y = gpuopt.MXMLP(4096, 14336, True, "meta", torch.float16)(leaf(8192, 4096, dtype=torch.float16))
+    y.backward(torch.empty_like(y))  # with a standalone cast on Hopper too
     for activation, count, trains in (("silu", 2, True), ("gelu", 1, False)):  # with a cast in Hopper's epilogue
         layers = [gpuopt.MXLinear(2048, 2048, False, "meta", torch.bfloat16) for _ in range(count + 1)]
         (y,) = fuse(leaf(16384, 2048), None, [layer.requires_grad_(trains) for layer in layers], activation)[1]

@@ -1,9 +1,12 @@
 """Hopper's matmul casts an activation's gradients in its epilogue, to the bits that the standalone cast gives."""
 
+from fnmatch import fnmatch
+
 import pytest
 import torch
 
 import gpuopt
+from gpuopt.check import GPU_SIZES
 from gpuopt.ops.matmul.config import Schedule
 from gpuopt.runtime import device as devices
 from gpuopt.runtime.device import describe, describe_gpu
@@ -14,6 +17,7 @@ from tests.watch import names_of
 casting = pytest.importorskip("gpuopt.quant.matmul.casting")
 launcher = pytest.importorskip("gpuopt.quant.matmul.launcher")
 FUSED = "hopper_fp8_activation"
+TOKENS, HIDDEN, OUT = 8192, 4352, 256  # which take it, as the last test shows
 
 
 def mlp(where, hidden, out, activation="silu", gated=True, bias=False, recipe="mxfp8"):
@@ -69,17 +73,29 @@ def test_each_activation(cuda, compare, activation, gated, bias):
     compare(mlp(cuda, 4360, 528, activation, gated, bias), leaf(cuda, 4400, 64))
 
 
-@pytest.mark.parametrize("frozen", [(0, 1, 2), (0, 1), (2,), ("x",)])
-def test_only_the_copies_that_are_needed(cuda, compare, frozen):
-    node, x = mlp(cuda, 4360, 528), leaf(cuda, 4400, 64)
-    for index in frozen:
-        (x if index == "x" else node.layers[index]).requires_grad_(False)
+@pytest.mark.parametrize(
+    ("gated", "bias", "frozen"),
+    [
+        (True, False, "*"),
+        (True, False, "layers.[01].*"),
+        (True, False, "layers.2.*"),
+        (True, False, "x"),
+        (True, True, "*.weight"),
+        (True, True, "layers.0.bias"),
+        (False, False, "*"),
+        (False, False, "layers.0.*"),
+        (False, False, "x"),
+    ],
+)
+def test_only_what_is_needed(cuda, compare, gated, bias, frozen):
+    node, x = mlp(cuda, 4360, 528, gated=gated, bias=bias), leaf(cuda, 4400, 64).requires_grad_(frozen != "x")
+    for name, parameter in node.named_parameters():
+        parameter.requires_grad_(not fnmatch(name, frozen))
     compare(node, x)
 
 
-def test_gradients_in_e5m2(cuda, compare):
-    recipe = gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
-    compare(mlp(cuda, 1160, 528, recipe=recipe), leaf(cuda, 1000, 64))
+def test_rows_and_columns_in_different_formats(cuda, compare):
+    compare(mlp(cuda, 1160, 528, recipe=gpuopt.Recipe(input_grad=("mxfp8-e5m2", "mxfp8"))), leaf(cuda, 1000, 64))
 
 
 def scaling_dy(node, factors):
@@ -103,9 +119,9 @@ def test_a_bad_value_reaches_the_gradients(cuda, compare, bad):
 
 def test_two_streams_share_the_device(cuda):
     """Programs that wait for each other must not block those of another launch."""
-    nodes, x = [mlp(cuda, 4352, 256) for _ in range(2)], leaf(cuda, 8192, 64)
+    nodes, x = [mlp(cuda, HIDDEN, OUT) for _ in range(2)], leaf(cuda, TOKENS, 64)
     expected, streams = [step(node, node, x)[1] for node in nodes], [torch.cuda.Stream() for _ in nodes]
-    dy, ys = torch.randn(8192, 256, generator=torch.Generator().manual_seed(2)).to(x), []
+    dy, ys = torch.randn(TOKENS, OUT, generator=torch.Generator().manual_seed(2)).to(x), []
     inputs = [x.detach().requires_grad_() for _ in nodes]
     torch.cuda.synchronize()
     for node, stream, source in zip(nodes, streams, inputs, strict=True):
@@ -117,11 +133,17 @@ def test_two_streams_share_the_device(cuda):
     assert_same([dx for pair in found for dx in pair], expected * 8)
 
 
+def test_compiled_under_autocast(cuda):
+    node, x = mlp(cuda, HIDDEN, OUT).float(), leaf(cuda, TOKENS, 64, dtype=torch.float32)
+    wrap, compiled = torch.autocast("cuda", BF16), torch.compile(node, fullgraph=True, backend="aot_eager")
+    assert_same(step(node, wrap(compiled), x), step(node, wrap(node), x))
+
+
 def test_cuda_graph(cuda):
-    node, x = mlp(cuda, 4352, 256), leaf(cuda, 8192, 64)
+    node, x = mlp(cuda, HIDDEN, OUT), leaf(cuda, TOKENS, 64)
     graphed = torch.cuda.make_graphed_callables(lambda x, *_: node(x), (x, *node.parameters()))
     for _ in range(2):
-        x = leaf(cuda, 8192, 64)
+        x = leaf(cuda, TOKENS, 64)
         found = [tensor.clone() for tensor in step(node, lambda x: graphed(x, *node.parameters()), x)]
         assert_same(found, step(node, node, x))
 
@@ -131,11 +153,14 @@ def test_cuda_graph(cuda):
     [
         ({}, True),
         ({"gated": False, "bias": True}, True),
+        ({"tokens": 2 * GPU_SIZES[0], "out": GPU_SIZES[1], "hidden": GPU_SIZES[2]}, True),  # the self-check's
         ({"hidden": 4356}, False),  # TMA cannot address its rows
         ({"hidden": 512, "out": 16384, "tokens": 512}, False),  # splitting K is faster
         ({"recipe": "mxfp8-folded"}, False),
         ({"recipe": "mxfp8-exact"}, False),
         ({"recipe": gpuopt.Recipe(weight_grad=("mxfp4", "mxfp4"))}, False),
+        ({"recipe": gpuopt.Recipe(input_grad=("mxfp8", "mxfp4"))}, False),
+        ({"tokens": 0}, False),
         ({"recipe": "fp8-block"}, False),
         ({"dtype": torch.float16}, False),
         ({"frozen": 1}, False),
@@ -143,7 +168,7 @@ def test_cuda_graph(cuda):
     ],
 )
 def test_which_nodes_take_it(monkeypatch, change, fused):
-    options = {"hidden": 4352, "out": 256, "tokens": 8192, "dtype": BF16, "capability": 90} | change
+    options = {"hidden": HIDDEN, "out": OUT, "tokens": TOKENS, "dtype": BF16, "capability": 90} | change
     meta, launched = torch.device("meta"), []
     monkeypatch.setitem(devices._known, meta, describe_gpu(options.pop("capability"), sms=132))
     monkeypatch.setattr(launcher.Launch, "run", lambda self, *_: launched.append(self))

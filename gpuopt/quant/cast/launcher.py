@@ -222,6 +222,7 @@ def schedule(device: Device, steps: Sequence[Step]) -> list[Callable[[], object]
         alike: Any = list(run)
         scheduled += _batches(device, alike) if are_casts else alike
     rooms = [step.room for step in steps if isinstance(step, Clear)]
+    assert not rooms or isinstance(steps[0], Cast), "no launch would clear these in time"
     amaxes, clearing = _amaxes([step for step in scheduled if isinstance(step, list)], rooms)
     launch = partial(_launch_batch, device, amaxes=iter(amaxes), clearing=clearing)
     return [partial(launch, step) if isinstance(step, list) else step for step in scheduled]

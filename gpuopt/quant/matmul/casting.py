@@ -9,7 +9,7 @@ from gpuopt.ops.matmul.config import Schedule, estimate
 from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast.request import Cast, Clear, Step
 from gpuopt.quant.formats import LOCAL_BLOCK
-from gpuopt.quant.matmul.launcher import FOLDED, choose, describe_operands
+from gpuopt.quant.matmul.launcher import FOLDED, choose, describe_operands, fits_tma
 from gpuopt.quant.operand import Encoding, Operand, Product
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch
@@ -32,10 +32,12 @@ class Job:
 
 
 def _fits(product: Product, cast: Cast) -> bool:
-    """Whether the kernel can make this cast: both gradients alike, with scales that need no scan."""
+    """Whether the kernel takes the product and the cast: both gradients alike, with scales that need no scan."""
     (hidden, *grads), copies = cast.targets, cast.targets[1].encodings
     return (
         product.a.encoding.local
+        and product.b.encoding.folded
+        and fits_tma(product)
         and product.out.dtype == cast.x.dtype == torch.bfloat16
         and all(grad.encodings == copies for grad in grads)
         and copies != (None, None)

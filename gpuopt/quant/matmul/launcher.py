@@ -30,12 +30,16 @@ _BLOCK_SCALED = (_config(False, 128, 128, 128, stages=3, warps=8, rate=1.75),)
 _MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
 
 
+def fits_tma(product: Product) -> bool:
+    """TMA needs rows aligned to 16 bytes, no empty dimension, and coordinates that fit 32 bits."""
+    sizes = product.sizes
+    return sizes[1] * product.out.itemsize % 16 == 0 and min(sizes) > 0 and max(sizes) <= LARGEST_SIZE
+
+
 def choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
-    encoding, itemsize = products[0].b.encoding, products[0].out.itemsize
+    encoding = products[0].b.encoding
     configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
-    sizes = [(1, *product.sizes) for product in products]
-    # TMA needs rows aligned to 16 bytes, no empty dimension, and coordinates that fit 32 bits.
-    fits = all(size[2] * itemsize % 16 == 0 and min(size) > 0 and max(size) <= LARGEST_SIZE for size in sizes)
+    sizes, fits = [(1, *product.sizes) for product in products], all(map(fits_tma, products))
     return choose_matmul(device, sizes, configs, fits, fits)
 
 

@@ -59,7 +59,7 @@ def _load(work: gl.tuple, sources: gl.tuple, feed: Feed) -> None:
         count = load_steps(a, b, (None, None), feed, (row, column, 0, a.shape[1]), count)
         for half in range(2):
             for n in gl.static_range(2):
-                if n == 1:
+                if n == 1:  # a warpgroup never waits on a's ring here. Waiting on the last one must imply this claim
                     claim(rings[0], count, 0)
                 loaded = claim(rings[1 + n], count, 0 if sources[n] is None else 2 * TILE_M * HALF_N)
                 for group in gl.static_range(0 if sources[n] is None else 2):

@@ -237,7 +237,7 @@ def cast_pieces(
     for half in range(2):
         step, at = count + half, (place[0], place[1] + 128 * half)
         await_slot(rings[1], step)
-        await_slot(rings[2], step)
+        await_slot(rings[2], step)  # even with no up: no slot may be handed back before it has been claimed
         across = _differentiate(buffers, step, half, across, own, JOB, GROUP)
         if box is not None:
             mailbox.post(box, 2 * turn + half, _staged_amax(own, half, GRADS), GROUP)

@@ -4,7 +4,8 @@ A mailbox is cleared memory, with SLOTS slots of WORDS words for each warpgroup.
 same order, and collect each before they post the one SLOTS / 2 later. So no slot is reused before it has been read.
 
 A word is a pair of bfloat16 sizes, whose spare sign says which use of its slot it is from. It needs no flag or fence.
-Programs start in order, so one that waits has a partner that is running, or that takes the next free SM.
+The wait has no bound. It assumes that programs start in order, as they do on Hopper, so that a partner is running or
+takes the next free SM.
 """
 
 from gpuopt.runtime.gluon import gl, jit
