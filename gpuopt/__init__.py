@@ -21,6 +21,7 @@ from gpuopt.ops.activation.function import gelu, swiglu
 from gpuopt.ops.attention.function import attention
 from gpuopt.ops.matmul.function import matmul
 from gpuopt.ops.norm.function import add_rms_norm, rms_norm
+from gpuopt.ops.rotary.function import rotary
 from gpuopt.ops.softmax.function import softmax
 from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.quant.linear.function import mx_linear
@@ -58,6 +59,7 @@ __all__ = [
     "reuse_weights",
     "revert",
     "rms_norm",
+    "rotary",
     "save",
     "softmax",
     "swiglu",

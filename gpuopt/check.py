@@ -165,6 +165,16 @@ def _attend(function: Callable[..., Tensor], causal: bool, x: Tensor) -> Tensor:
     return function(q, k, v, is_causal=causal, enable_gqa=True).transpose(0, 1).flatten(1)
 
 
+def _rotate(ours: Callable[..., Sequence[Tensor]] | None, angles: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Each row of x holds some heads."""
+    heads, cos, sin = x.unflatten(1, (-1, len(weight))), angles.cos().to(x), angles.sin().to(x)
+    if ours is not None:
+        return ours(heads, heads, cos, sin, q_weight=weight)[0].flatten(1)
+    heads = F.rms_norm(heads, weight.shape, weight)
+    low, high = heads.chunk(2, -1)
+    return (heads * cos + torch.cat((-high, low), -1) * sin).flatten(1)
+
+
 def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
     gpu = describe(device)
@@ -193,6 +203,9 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "add_rms_norm", partial(op, *added, x, other)
     yield "gelu", partial(op, lambda x, b: gpuopt.gelu(x, bias=b), lambda x, b: F.gelu(x + b), x, vector)
     yield "swiglu", partial(op, gpuopt.swiglu, lambda gate, up: F.silu(gate) * up, x, other)
+    table = _random(M, 1, 48)
+    pair = (partial(_rotate, function, table) for function in (gpuopt.rotary, None))
+    yield "rotary, with a norm", partial(op, *pair, x[:, :144], vector[:48])
     yield "softmax", partial(op, partial(gpuopt.softmax, dim=-1), partial(F.softmax, dim=-1), x)
     fused = (partial(gpuopt.matmul, activation="silu"), lambda a, b, bias: F.silu(a @ b + bias))
     yield "matmul", partial(op, *fused, x, _random(K, N) / K**0.5, _random(N))

@@ -173,6 +173,8 @@ def row_ops():
         gpuopt.softmax(leaf(1024, width), dim)
         for width, dim in ((4096, 1), (50257, 1), (65536, 1), (128256, 1), (4096, 0))
     ]
+    heads, table = leaf(4, 2048, 16, 128).transpose(1, 2), leaf(2048, 128).detach()
+    results += gpuopt.rotary(heads, heads, table, table, q_weight=leaf(128))
     for y in results:
         y.backward(y.new_empty(y.shape))
 

@@ -130,7 +130,10 @@ def assert_each_suits(capability, kernels):
         if kernel["name"] == "tiled_matmul_kernel":
             assert kernel["adds_in_loop"] == (kernel["step"] == "fp8_step"), kernel  # partial sums move to float32
         narrow = set(kernel["jobs"]) == {"clear"} or (kernel["name"] == "scan_kernel" and "blocks" in kernel["jobs"])
-        if kernel["name"].startswith(("scan", "cast", "rms_norm", "activation", "cross", "rescale")) and not narrow:
+        if (
+            kernel["name"].startswith(("scan", "cast", "rms_norm", "rotary", "activation", "cross", "rescale"))
+            and not narrow
+        ):
             assert kernel["wide_loads"], kernel
         if capability == 90:  # the only one that they are tuned for
             assert kernel["spilled"] <= SPILLS.get(kernel["name"], 1024), kernel

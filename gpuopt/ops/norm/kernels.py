@@ -8,12 +8,12 @@ from gpuopt.runtime.tiles import inside, load_tile, offsets, span, tile_at
 
 
 @triton.jit
-def _mean(values: tl.tensor, width: tl.tensor) -> tl.tensor:
+def row_mean(values: tl.tensor, width: tl.tensor) -> tl.tensor:
     return tl.sum(values, 1) * tl.div_rn(1.0, width.to(tl.float32))
 
 
 @triton.jit
-def _weighted(
+def weighted(
     values: tl.tensor, weight: tl.tensor, columns: tl.tensor, width: tl.tensor, OFFSET: tl.constexpr
 ) -> tl.tensor:
     """`columns` is a vector, or a row of a tile. Triton may lay the whole tile out as it loads such a row."""
@@ -25,7 +25,7 @@ def _weighted(
 
 @triton.jit
 def rstd_of(squares: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(_mean(squares, width) + eps)
+    return tl.rsqrt(row_mean(squares, width) + eps)
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def normalize(
     normed = tile * row_rstd[:, None]
     if ROUND_FIRST:
         normed = as_stored(normed, SOURCE)
-    return _weighted(normed, weight, columns, width, OFFSET)
+    return weighted(normed, weight, columns, width, OFFSET)
 
 
 @triton.jit
@@ -130,9 +130,9 @@ def rms_norm_overlap_kernel(
     for j in range(tl.cdiv(width, WIDTH).to(tl.int32)):
         columns = span(j, WIDTH)
         present = inside(rows, columns, height, width)
-        dnormed = _weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
+        dnormed = weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
         products += load_tile(x, x_strides, rows, columns, present) * row_rstd * dnormed
-    tl.store(overlaps + rows, _mean(products, width), rows < height)
+    tl.store(overlaps + rows, row_mean(products, width), rows < height)
 
 
 @triton.jit
@@ -185,8 +185,10 @@ def rms_norm_backward_kernel(
         grad = load_tile(dy, dy_strides, rows, columns, present)
         grad = _plus(_plus(grad, second_dy, rows, columns, width, present), third_dy, rows, columns, width, present)
         sums += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
-        dnormed = _weighted(grad, weight, columns[None, :], width, OFFSET)
-        overlap = _mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)
+        dnormed = weighted(grad, weight, columns[None, :], width, OFFSET)
+        overlap = (
+            row_mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)
+        )
         result = (dnormed - normed * overlap[:, None]) * row_rstd
         if dtotal is not None:
             result += load_tile(dtotal, dtotal_strides, rows, columns, present)

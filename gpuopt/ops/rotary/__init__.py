@@ -1,0 +1,1 @@
+"""Rotary embedding, with any RMSNorm of each head before it."""

@@ -1,0 +1,75 @@
+"""The rotary op and its backward, for one tensor of four dimensions. Their results are contiguous.
+
+A `weight` asks for an RMSNorm first, whose options follow the tensors. Only then is x saved.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuopt.ops.rotary.reference import HeadNorm
+from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
+from gpuopt.runtime.device import backend_of, describe
+from gpuopt.runtime.memory import empty
+
+Tensor = torch.Tensor
+backend = backend_of(__package__)
+
+
+def _allocate(x: Tensor, cos: Tensor, sin: Tensor, _: Tensor | None, dtype: torch.dtype, *__: Any) -> Outputs:
+    return (empty(x, x.shape, torch.promote_types(dtype, torch.promote_types(cos.dtype, sin.dtype))),)
+
+
+def _run(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    eps: float,
+    offset: float,
+    round_first: bool,
+) -> Outputs:
+    device, outputs = describe(x.device), _allocate(x, cos, sin, weight, dtype)
+    backend(device).forward(device, HeadNorm(dtype, eps, offset, round_first), x, cos, sin, weight, *outputs)
+    return outputs
+
+
+def _allocate_backward(dy: Tensor, *others: Any) -> Outputs:
+    weight, weight_grad, x_dtype = others[3:6]
+    return empty(dy, dy.shape, x_dtype), empty(dy, weight.shape, weight.dtype) if weight_grad else None
+
+
+def _run_backward(
+    dy: Tensor,
+    x: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    weight: Tensor | None,
+    weight_grad: bool,
+    x_dtype: torch.dtype,
+    dtype: torch.dtype,
+    eps: float,
+    offset: float,
+    round_first: bool,
+) -> Outputs:
+    tensors, device = (dy, x, cos, sin, weight), describe(dy.device)
+    grads = _allocate_backward(*tensors, weight_grad, x_dtype)
+    backend(device).backward(device, HeadNorm(dtype, eps, offset, round_first), *tensors, *grads)
+    return grads
+
+
+def _save(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    x, cos, sin, weight, *norm = inputs
+    ctx.save_for_backward(None if weight is None else x, cos, sin, weight)
+    ctx.options = x.dtype, *norm
+
+
+def _gradients(ctx: Any, dy: Tensor) -> Outputs:
+    dx, dweight = _backward(dy, *ctx.saved_tensors, ctx.needs_input_grad[3], *ctx.options)
+    return dx, None, None, dweight
+
+
+_backward = define_backward("rotary", 1, _run_backward, _allocate_backward)
+rotate = define_forward("rotary", 1, _run, _allocate, _save, _gradients)

@@ -1,0 +1,57 @@
+"""Rotary embedding in plain PyTorch, in float32. Each function takes its launcher's arguments."""
+
+from typing import NamedTuple
+
+import torch
+
+from gpuopt.ops.norm import reference as norms
+from gpuopt.runtime.device import Device
+
+Tensor = torch.Tensor
+
+
+class HeadNorm(NamedTuple):
+    """The options of an RMSNorm whose result has `dtype`. Without a weight there is no norm, and they mean nothing."""
+
+    dtype: torch.dtype
+    eps: float
+    offset: float
+    round_first: bool
+
+
+def _turned(x: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
+def _normalized(device: Device, norm: HeadNorm, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    shape = x.shape[:-1].numel(), x.shape[-1]
+    y, rstd = x.new_empty(x.shape, dtype=norm.dtype), x.new_empty(shape[0], dtype=torch.float32)
+    norms.forward(device, shape, *norm[1:], x, None, weight, y, None, rstd)
+    return y, rstd
+
+
+def forward(
+    device: Device, norm: HeadNorm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor
+) -> None:
+    values = (x if weight is None else _normalized(device, norm, x, weight)[0]).float()
+    y.copy_(values * cos + _turned(values) * sin)
+
+
+def backward(
+    device: Device,
+    norm: HeadNorm,
+    dy: Tensor,
+    x: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    weight: Tensor | None,
+    dx: Tensor,
+    dweight: Tensor | None,
+) -> None:
+    grad = dy.float() * cos - _turned(dy.float() * sin)
+    if x is None or weight is None:
+        dx.copy_(grad)
+        return
+    rstd = _normalized(device, norm, x, weight)[1]
+    norms.backward(device, (len(rstd), x.shape[-1]), *norm[2:], grad, None, x, weight, rstd, dx, dweight, ())
