@@ -99,7 +99,8 @@ def cross_entropy_kernel(
     if smoothing is not None:
         floor, peak = tl.div_rn(smoothing, classes.to(tl.float32)), 1.0 - smoothing
     if token == 0:
-        _store_stats(stats, tl.num_programs(0), (floor, peak + floor) + ((0.0, 0.0) if cap is None else cap))
+        squash = (0.0, 0.0) if cap is None else cap
+        _store_stats(stats, tl.num_programs(0), (floor, peak + floor, squash[0], squash[1]))
     if label == ignore_index:
         tl.store(losses + token, 0.0)
         _store_stats(stats, token, (0.0, 0.0, 0.0, 0.0))

@@ -18,7 +18,7 @@ _PROGRAMS = 8  # for each SM, where a backward sums the weight's gradient
 
 def choose_tile(half: int) -> Tile:
     """Of each half."""
-    return Tile(*whole_rows(half, 1024, per_thread=8))
+    return Tile(*whole_rows(half, 2048, per_thread=16))
 
 
 def _strides(*tensors: Tensor | None) -> Strides:
