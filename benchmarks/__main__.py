@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
     for run in (
         model.jobs,
         model.lengths,
+        model.smollm3,
         model.llama,
         model.llama_fusions,
         model.small_llama,

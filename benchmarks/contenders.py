@@ -1,6 +1,7 @@
 """The ways to train that are compared. Each is a copy of one bf16 model that shares its Parameters."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,9 +13,7 @@ import torch
 
 import gpuopt
 from benchmarks.jobs import Job, Model
-from gpuopt.models.convert.fused import BlockPatch, ProjectionGroupPatch
 from gpuopt.models.convert.loss import FusedLossPatch
-from gpuopt.models.convert.patching import Patch, unpatch
 
 
 def _torchao(model: Model, recipe: str) -> None:
@@ -36,25 +35,29 @@ def _liger(model: Model) -> None:
 
 
 def _ours(model: Model, **options: Any) -> None:
-    """`fused_loss` does not take a mixture of experts."""
-    gpuopt.convert(model, **{"fused_loss": "moe" not in model.config.model_type and "fp8", **options})
+    gpuopt.convert(model, **{"fused_loss": "fp8", **options})
 
 
-def _without(model: Model, *patches: type) -> None:
-    """The conversion short of the fused loss and of these fusions."""
+def _without(model: Model, *steps: str) -> None:
+    """The conversion short of the fused loss, and of the deferred values whose module's name and key match these."""
     gpuopt.convert(model)
-    for module in model.modules():
-        if isinstance(module, Patch) and isinstance(module, patches):
-            unpatch(module)
+    for name, module in model.named_modules():
+        if flow := getattr(module, "_dataflow", None):
+            kept = {
+                key: step for key, step in flow.steps.items() if not any(re.search(s, f"{name} {key}") for s in steps)
+            }
+            module._dataflow = flow._replace(steps=kept)
 
 
+_BLOCK, _ROTARY = r"\d hidden", "self_attn .*/linear"
 # Each has what the one before it has, but that the last two are alternatives.
 FUSIONS: dict[str, Callable[[Model], object]] = {
     "Linears alone": partial(gpuopt.convert, fuse=False),
-    "+ RMSNorm swapped": lambda model: _without(model, BlockPatch, ProjectionGroupPatch),
-    "+ MLP in one node": lambda model: _without(model, BlockPatch, type(model.model.layers[0].self_attn)),
-    "+ q, k, v in one node": lambda model: _without(model, BlockPatch),
-    "+ RMSNorm in those nodes": _without,
+    "+ RMSNorm swapped": lambda model: _without(model, ""),
+    "+ MLP in one node": lambda model: _without(model, _BLOCK, "self_attn"),
+    "+ q, k, v in one node": lambda model: _without(model, _BLOCK, _ROTARY),
+    "+ RMSNorm in those nodes": lambda model: _without(model, _ROTARY),
+    "+ rotary embedding": _without,
     "+ fused loss": partial(_ours, fused_loss=True),
     "+ its backward in FP8": _ours,
     "with W's copy saved": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=False)),
@@ -66,6 +69,7 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
     "torchao tensorwise": partial(_torchao, recipe="tensorwise"),
     "torchao rowwise": partial(_torchao, recipe="rowwise"),
     "gpuopt": _ours,
+    "gpuopt, auto": partial(_ours, recipe="auto"),
     "gpuopt, bf16 head": partial(_ours, fused_loss=True),
     **FUSIONS,
 }

@@ -48,5 +48,6 @@ JOBS = {
     "llama-8b-lora": Job("llama", _8B, (2, 2048), lora=True),
     "qwen3-moe": Job("qwen3_moe", (2048, 6144, 6, 32, 4, 151936), (4, 4096), _EXPERTS),
 }
+ANOTHER_FAMILY = Job("smollm3", (2048, 11008, 36, 16, 4, 128256), (4, 2048), dict(tie_word_embeddings=True))
 FOUR_LAYERS = Job("llama", (4096, 14336, 4, 32, 8, 32000), (4, 4096), optimizer=False)
 SMALL = Job("llama", (768, 2048, 12, 12, 12, 32000), (16, 1024), optimizer=False)

@@ -15,7 +15,7 @@ import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.contenders import FUSIONS, make_pass
-from benchmarks.jobs import FOUR_LAYERS, JOBS, SMALL, Job
+from benchmarks.jobs import ANOTHER_FAMILY, FOUR_LAYERS, JOBS, SMALL, Job
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import (
     Row,
@@ -119,6 +119,11 @@ def jobs(chosen: Sequence[str] = tuple(JOBS), contenders: Sequence[str] | None =
             yield from ({"job": name, **row} for row in _apart(compare, JOBS[name], contenders or CONTENDERS))
 
 
+def smollm3() -> list[Row]:
+    """SmolLM3-3B's shape, 4 x 2048 tokens, by the jobs' method."""
+    return _apart(compare, ANOTHER_FAMILY, OURS)
+
+
 def llama() -> list[Row]:
     """Four layers of Llama 3 8B's shape, vocabulary 32000, 4 x 4096 tokens, with no optimizer."""
     others = ["torchao rowwise, compiled"] * HAS_TORCHAO + ["gpuopt, bf16 head, compiled"]
@@ -132,7 +137,7 @@ def llama_fusions() -> list[Row]:
 
 def _graphed() -> list[Row]:
     training = _Training(SMALL)
-    checked = {name: training.checked(name) for name in ("bf16", BASELINE, *OURS)}
+    checked = {name: training.checked(name) for name in ("bf16", BASELINE, *OURS, "gpuopt, auto, compiled")}
     steps = {name: step for name, (step, _) in checked.items()}
     launched = wall_seconds(steps)
     # While it is captured, transformers cannot see that the mask is plainly causal, and would build one.

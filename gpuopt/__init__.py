@@ -4,6 +4,7 @@ from gpuopt import _legacy  # noqa: F401
 from gpuopt.models.audit import audit
 from gpuopt.models.audit.report import AuditReport
 from gpuopt.models.convert import convert
+from gpuopt.models.convert.describe import report
 from gpuopt.models.convert.patching import revert
 from gpuopt.models.convert.reuse import reuse_weights
 from gpuopt.models.freeze import freeze
@@ -56,6 +57,7 @@ __all__ = [
     "mx_linear",
     "quantize",
     "quantize_both",
+    "report",
     "reuse_weights",
     "revert",
     "rms_norm",

@@ -17,6 +17,7 @@ from gpuopt.nn.activation import GELU
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.linear import Quantized
+from gpuopt.nn.observers import Patched
 from gpuopt.ops.activation.function import APPROXIMATIONS
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 from gpuopt.runtime.compat import FakeTensor
@@ -34,6 +35,11 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     """The module's class, or the one under it if FSDP has made a class for this module alone."""
     bases = type(module).__bases__
     return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, or the one under a patch of gpuopt's."""
+    return module._original if isinstance(module, Patched) else type(module)
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:
@@ -73,28 +79,29 @@ def find_linears(model: nn.Module) -> Linears:
 
 
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
-    """The outermost stacks of blocks: modules of one class that hold Linears, side by side in a container."""
+    """The outermost stacks of blocks: modules that hold Linears, side by side in a container."""
     if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
         children = [child._modules.get("_orig_mod") or child for child in module.children()]  # under torch.compile's
         blocks = [child for child in children if not _is_linear(child) and find_linears(child)]
         several = len(blocks) > 1 or not isinstance(module, nn.Sequential)
-        alike = len({own_class(block).__name__ for block in blocks}) == 1
+        kinds = {own_class(block).__name__ for block in blocks}
+        # A list may mix kinds of block, as a hybrid model's does. Other containers may as well hold a model's parts.
+        alike = len(kinds) == 1 or (isinstance(module, nn.ModuleList) and len(kinds) > 1)
         if several and alike and not isinstance(blocks[0], nn.ModuleList | nn.ModuleDict):  # those are never called
             return [blocks]
     return [stack for child in module.children() for stack in find_stacks(child)]
 
 
-def find_heads(model: nn.Module, linears: Linears) -> list[Any]:
-    """The output heads: those declared, else any tied to an Embedding, else the last of several Linears."""
-    candidates = [linear for linear, names in linears.items() if not is_adapter(names)]
+def guess_heads(model: nn.Module, candidates: list[Any]) -> tuple[list[Any], bool]:
+    """Those declared, else any tied to an Embedding, else the last of several Linears. The flag marks the last case."""
     declared = declared_heads(model)
     if declared:
-        return [linear for linear in candidates if linear in declared]
+        return [linear for linear in candidates if linear in declared], False
     tables = {
         id(table) for module in model.modules() if isinstance(module, nn.Embedding) for table in module.parameters()
     }
     tied = [linear for linear in candidates if any(id(parameter) in tables for parameter in linear.parameters())]
-    return tied or (candidates[-1:] if len(candidates) > 1 else [])
+    return (tied, False) if tied or len(candidates) < 2 else (candidates[-1:], True)
 
 
 def _is_ordinary(linear: Any) -> bool:
@@ -113,7 +120,7 @@ def skip_reason(linear: Any, names: list[str]) -> str | None:
         return "already a BitLinear (revert the model first)"
     if isinstance(linear, NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention reads its weight and never calls it"
-    if type(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
+    if plain_class(linear) is not nn.Linear and transformers_name(linear) != "Conv1D":
         return f"a subclass with its own behaviour ({type(linear).__name__})"
     if has_foreign_forward(linear):
         return REPLACED
@@ -126,13 +133,15 @@ def skip_reason(linear: Any, names: list[str]) -> str | None:
     return None
 
 
-def match_skipped(skip: str | Iterable[str], model: nn.Module, linears: Linears) -> dict[nn.Module, str]:
-    """The modules that `skip` names, directly or through a module that holds them, each with its reason."""
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+def match_patterns(
+    argument: str, given: str | Iterable[str], model: nn.Module, linears: Linears
+) -> dict[nn.Module, str]:
+    """The modules that the patterns name, directly or through a module that holds them, each with its reason."""
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     matched: dict[nn.Module, str] = {}
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold fnmatch patterns as strings; got {pattern!r}")
+            raise TypeError(f"{argument} must hold fnmatch patterns as strings; got {pattern!r}")
         hits = [
             module
             for name, module in model.named_modules(remove_duplicate=False)
@@ -140,6 +149,6 @@ def match_skipped(skip: str | Iterable[str], model: nn.Module, linears: Linears)
         ]
         if not any(module in linears for module in hits):
             known = summarize({names[0]: "The Linears are" for names in linears.values()})[0].strip()
-            raise ValueError(f"skip pattern {pattern!r} matches no Linear. {known}")
+            raise ValueError(f"{argument} pattern {pattern!r} matches no Linear. {known}")
         matched = dict.fromkeys(hits, f"matches {pattern!r}") | matched
     return matched

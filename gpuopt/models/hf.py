@@ -1,66 +1,19 @@
 """The special cases for transformers, PEFT and accelerate. Their classes go by name, so none of them is imported."""
 
+import contextlib
 import inspect
+import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import nn
 
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.fusion import Patched, has_own_forward, is_bound
-
-
-class ProjectionGroup(NamedTuple):
-    """The children that a module applies to its input: side by side, or as an MLP around the `activation` child."""
-
-    layers: tuple[str, ...]
-    activation: str | None = None
-
-
-_DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
-_QKV = ProjectionGroup(("q_proj", "k_proj", "v_proj"))
-
-PROJECTION_GROUPS = {
-    **{f"{family}Attention": _QKV for family in (*_DECODERS, "ViT")},
-    **{f"{family}MLP": ProjectionGroup(("gate_proj", "up_proj", "down_proj"), "act_fn") for family in _DECODERS},
-    **dict.fromkeys(("BertSelfAttention", "ViTSelfAttention"), ProjectionGroup(("query", "key", "value"))),
-    "GPT2MLP": ProjectionGroup(("c_fc", "c_proj"), "act"),
-    "ViTMLP": ProjectionGroup(("fc1", "fc2"), "activation_fn"),
-    "T5Attention": ProjectionGroup(("q", "k", "v")),
-    # T5's MLPs have dropout before their last layer.
-    "T5DenseActDense": ProjectionGroup(("wi",)),
-    "T5DenseGatedActDense": ProjectionGroup(("wi_0", "wi_1")),
-}
-CROSS_ATTENTION = "EncDecAttention"  # T5's name for an attention whose keys come from another input
-
-# For each block, the norms whose result goes to one child and nowhere else, each with that child.
-BLOCKS = {
-    **{
-        f"{family}DecoderLayer": {
-            "input_layernorm": "self_attn",
-            "pre_feedforward_layernorm" if family in ("Gemma2", "Gemma3") else "post_attention_layernorm": "mlp",
-        }
-        for family in _DECODERS
-    },
-    "T5LayerSelfAttention": {"layer_norm": "SelfAttention"},
-    "T5LayerFF": {"layer_norm": "DenseReluDense"},
-}
-
-# Classes whose forward does nothing to the logits between `lm_head` and `loss_function`, except that those marked True
-# apply `config.final_logit_softcapping`.
-SOFTCAPS = {
-    "LlamaForCausalLM": False,
-    "MistralForCausalLM": False,
-    "Qwen2ForCausalLM": False,
-    "Qwen3ForCausalLM": False,
-    "GemmaForCausalLM": False,
-    "Gemma2ForCausalLM": True,
-    "Gemma3ForCausalLM": True,
-    "GPT2LMHeadModel": False,
-}
+from gpuopt.nn.observers import Patched, has_own_forward, is_bound
 
 # Siblings that vLLM joins into one matrix.
 FUSED_WHEN_SERVED = (
@@ -98,17 +51,76 @@ def declared_heads(module: nn.Module) -> set[nn.Module]:
     return {head for child in module.children() for head in declared_heads(child)}
 
 
-def has_stock_loss(model: Any) -> bool:
-    return model.loss_function is sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+def pretrained_models(module: nn.Module) -> list[nn.Module]:
+    """The outermost ones."""
+    return (
+        [module]
+        if is_pretrained(module)
+        else [found for child in module.children() for found in pretrained_models(child)]
+    )
 
 
-def causal_name(kind: type[nn.Module]) -> str | None:
-    """The class in `SOFTCAPS` whose forward this one has, if any. A subclass may have inherited it."""
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-    stock = owner.__module__.startswith("transformers.models.") and kind.forward.__module__ == owner.__module__
-    known = stock and owner.__name__ in SOFTCAPS and code is not None and "loss_function" in code.co_names
-    return owner.__name__ if known else None
+def sample_inputs(model: Any, labels: bool) -> dict[str, Any]:
+    """Keywords on which a model's forward can be recorded. With `labels`, those of a language model's loss."""
+    takes, config, name = inspect.signature(model.forward).parameters, model.config, model.main_input_name
+    tokens = torch.arange(4, 20, device="cpu").view(2, 8)
+    inputs: dict[str, Any] = {"input_ids": tokens} if "input_ids" in takes or name == "input_ids" else {}
+    if name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        size = size if isinstance(size, tuple | list) else (size, size)
+        inputs[name] = torch.empty(2, getattr(config, "num_channels", 3), *size, dtype=model.dtype, device="meta")
+    if getattr(config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = tokens
+    return inputs | ({"labels": tokens} if labels else {})
+
+
+def is_config(value: object) -> bool:
+    return any(base.__name__.lower() == "pretrainedconfig" for base in type(value).__mro__)
+
+
+def recordable_settings(config: Any) -> dict[str, Any]:
+    """For the copy of a configuration, so that its model runs in plain PyTorch, with no cache and no hooks."""
+    settings = {"_experts_implementation_internal": "eager", "use_cache": False, "output_router_logits": False}
+    if vars(config).get("_attn_implementation_internal") != "sdpa":
+        settings["_attn_implementation_internal"] = "eager"
+    return {name: value for name, value in settings.items() if name in vars(config)}
+
+
+def stop_checkpointing(twin: nn.Module) -> None:
+    vars(twin).update(
+        {name: False for name in ("gradient_checkpointing", "activation_checkpointing") if vars(twin).get(name) is True}
+    )
+
+
+@contextlib.contextmanager
+def without_logging() -> Iterator[None]:
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def final_outputs(output: Any) -> Any:
+    """Without what a model also returns of its layers."""
+    inner = ("hidden_states", "attentions", "router_logits", "aux_loss", "past_key_values")
+    return (
+        [value for key, value in output.items() if not str(key).endswith(inner)] if isinstance(output, dict) else output
+    )
+
+
+def kept_in_float32(model: nn.Module) -> set[nn.Module]:
+    """The modules that a model declares too sensitive for 16 bits."""
+    kept = set()
+    for owner in filter(is_pretrained, model.modules()):
+        declared = [
+            *(getattr(owner, "_keep_in_fp32_modules", None) or ()),
+            *(getattr(owner, "_keep_in_fp32_modules_strict", None) or ()),
+        ]
+        kept |= {module for name, module in owner.named_modules() for part in declared if f".{part}." in f".{name}."}
+    return kept
 
 
 def own_checkpointers(module: nn.Module) -> list[Any]:
@@ -159,8 +171,9 @@ def is_adapter(names: list[str]) -> bool:
     return any(part in ("lora_A", "lora_B") for name in names for part in name.split("."))
 
 
-def is_trained_copy(names: list[str]) -> bool:
-    return any("modules_to_save" in name.split(".") for name in names)
+def is_trained_by_peft(names: list[str]) -> bool:
+    """Whether PEFT trains this layer: as its copy of one of the model's, or in the encoder of a learned prompt."""
+    return any(part in ("modules_to_save", "prompt_encoder") for name in names for part in name.split("."))
 
 
 def has_adapters(model: nn.Module) -> bool:
@@ -176,13 +189,13 @@ def untranspose_adapter(module: nn.Module) -> None:
                 vars(part)["fan_in_fan_out"] = False
 
 
-def has_foreign_forward(linear: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     """Whether its forward has been replaced, other than by the hook with which a `device_map` moves its input."""
-    hook = getattr(linear, "_hf_hook", None)
+    hook = getattr(module, "_hf_hook", None)
     only_moves = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
-    if only_moves and isinstance(linear.forward, partial) and linear.forward.func.__module__ == "accelerate.hooks":
-        return not is_bound(linear._old_forward, type(linear).forward, linear)
-    return has_own_forward(linear)
+    if only_moves and isinstance(module.forward, partial) and module.forward.func.__module__ == "accelerate.hooks":
+        return not is_bound(module._old_forward, type(module).forward, module)
+    return has_own_forward(module)
 
 
 def fused_when_served(names: Iterable[str]) -> list[list[str]]:

@@ -21,8 +21,10 @@ class Report:
         converted_parameters: Elements in the converted layers' parameters.
         total_parameters: Elements in all the model's parameters.
         fused: What each swapped norm or activation, and each fused module, now runs.
-        unfused: The reason for each RMSNorm that was not swapped, and each known module that cannot fuse at present.
+        unfused: The reason for each RMSNorm that was not swapped, and each block or module that does not fuse.
         too_small: The converted layers that are too narrow to run faster than in bfloat16 at any token count.
+        head_is_guess: Nothing was recorded or declared, so the last Linear was taken for the head.
+        left_alone: What each large weight that is not a Linear's is, by qualified name.
         slowdowns: What the installed releases of PyTorch and Triton cost in speed on a GPU, if anything.
     """
 
@@ -34,12 +36,13 @@ class Report:
     fused: dict[str, str] = field(default_factory=dict)
     unfused: dict[str, str] = field(default_factory=dict)
     too_small: tuple[str, ...] = ()
+    head_is_guess: bool = False
+    left_alone: dict[str, str] = field(default_factory=dict)
     slowdowns: tuple[str, ...] = field(default_factory=compat.slowdowns)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"fused": {}, "unfused": {}, "slowdowns": ()} | state
-        )  # an earlier release's pickle lacks them
+        """An earlier release's pickle lacks these."""
+        vars(self).update({"fused": {}, "unfused": {}, "left_alone": {}, "slowdowns": ()} | state)
 
     def __repr__(self) -> str:
         share = self.converted_parameters / max(self.total_parameters, 1)
@@ -48,7 +51,9 @@ class Report:
         lines += summarize(self.converted, "converted, ") + summarize(self.skipped, "skipped, ")
         lines += summarize(self.fused, "fused, ") + summarize(self.unfused, "not fused, ")
         lines += summarize(dict.fromkeys(self.too_small, "too small to gain speed"))
-        lines.append(f"  output head: {', '.join(map(shown, self.heads)) or 'none found'}")
+        lines += summarize(self.left_alone, "left alone, ")
+        guess = " (a guess: it is the last Linear)" * self.head_is_guess
+        lines.append(f"  output head: {', '.join(map(shown, self.heads)) or 'none found'}{guess}")
         return "\n".join(lines + [f"  slower than it could be: {slowdown}" for slowdown in self.slowdowns])
 
 

@@ -3,10 +3,16 @@
 import torch
 from torch import nn
 
+from gpuopt.nn.deferred.value import Deferred, resolve, step
 from gpuopt.ops.activation.function import APPROXIMATIONS, gelu, swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.ops.softmax.function import softmax
 from gpuopt.runtime.checks import check_choice
+
+
+def deferring_gelu(x: torch.Tensor, approximate: str) -> torch.Tensor:
+    result = step("gelu", (x,), {"approximate": approximate}) if isinstance(x, Deferred) else None
+    return gelu(resolve(x), approximate) if result is None else result
 
 
 class GELU(nn.GELU):
@@ -17,7 +23,7 @@ class GELU(nn.GELU):
         super().__init__(approximate)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return gelu(input, self.approximate)
+        return deferring_gelu(input, self.approximate)
 
 
 class SwiGLU(nn.Module):
@@ -33,7 +39,7 @@ class SwiGLU(nn.Module):
         self.activation = activation
 
     def forward(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        return swiglu(gate, up, activation=self.activation)
+        return swiglu(resolve(gate), resolve(up), activation=self.activation)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

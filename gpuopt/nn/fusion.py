@@ -1,65 +1,21 @@
 """Running a module's children as one fused node, unless that would bypass something."""
 
-import types
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from gpuopt.nn.linear import MXLinear, Quantized
-from gpuopt.nn.norm import FusableNorm, RMSNorm
+from gpuopt.nn.deferred.value import resolve
+from gpuopt.nn.linear import Quantized
+from gpuopt.nn.norm import FusableNorm
+from gpuopt.nn.observers import is_unobserved
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.checks import is_local_float
-from gpuopt.runtime.compat import has_hooks
-from gpuopt.runtime.library import is_in_backward
 
 
-class Patched(nn.Module):
-    """A module of another library's class, `_original`, to which `convert` has given a forward of gpuopt's."""
-
-    _original: type[nn.Module]
-
-
-def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
-    return isinstance(value, types.MethodType) and value.__func__ is function and value.__self__ is module
-
-
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether the module's forward has been replaced by something that its class does not have."""
-    return "forward" in module.__dict__ and not is_bound(module.__dict__["forward"], type(module).forward, module)
-
-
-_observed_last: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def is_unobserved(module: nn.Module) -> bool:
-    """Whether calling the module would run its class's forward and nothing else.
-
-    A checkpoint's repeat must save what its forward did. So during backward, a hook that has gone since still counts.
-    """
-    observed = has_hooks(module) or has_own_forward(module)
-    if torch.compiler.is_compiling():
-        return not observed
-    if observed:
-        _observed_last.add(module)
-        return False
-    if module in _observed_last:
-        if is_in_backward():
-            return False
-        if torch.is_grad_enabled():
-            _observed_last.discard(module)
-    return True
-
-
-def is_fusable(module: Any, kind: type) -> bool:
+def is_fusable(module: Any, kind: type[Quantized] | type[FusableNorm]) -> bool:
     """Whether the module is of this kind, with gpuopt's own forward and nothing that watches it."""
-    if not isinstance(module, kind):
-        return False
-    forward = type(module).forward  # type: ignore[attr-defined]
-    ours = isinstance(module, Patched) or forward is MXLinear.forward or forward is RMSNorm.forward
-    return ours and is_unobserved(module)  # type: ignore[arg-type]
+    return isinstance(module, kind) and module._is_stock() and is_unobserved(module)
 
 
 def fuse(
@@ -70,6 +26,7 @@ def fuse(
     Without an activation each layer reads the normalized x and gives an output. With one, the layers are an MLP: gate,
     any up, and down. Returns x and the outputs; or the layers' input and None, if the caller must call them itself.
     """
+    x = resolve(x)
     projections = [layer._projection() for layer in layers if is_fusable(layer, Quantized)]
     whole = len(projections) == len(layers)
     if norm is not None:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from gpuopt.nn.deferred.value import Deferred
 from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.linear.function import checked_linear
 from gpuopt.quant.linear.node import Projection, quantize_weight
-from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
+from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, quantizes_none, recipe_label
 from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.device import describe
 
@@ -55,7 +57,15 @@ class Quantized(nn.Module):
         return self.weight
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, Deferred):
+            return x.project(self) if x.is_open() and self._is_stock() else self._multiply(x.real())
+        if quantizes_none(self._recipe):
+            return F.linear(x, self._matrix(), self.bias)
         return checked_linear(x, self._projection())
+
+    def _is_stock(self) -> bool:
+        """Whether its class has gpuopt's own forward."""
+        return type(self).forward is MXLinear.forward
 
     def _projection(self) -> Projection:
         if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):

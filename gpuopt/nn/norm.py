@@ -1,10 +1,13 @@
 """`RMSNorm`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
+from gpuopt.nn.deferred.source import fits
+from gpuopt.nn.deferred.value import Deferred
 from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype, rms_norm
 from gpuopt.quant.cast.request import Norm
 
@@ -13,6 +16,18 @@ class FusableNorm(nn.Module):
     def _fused_form(self, x: torch.Tensor) -> tuple[torch.Tensor | None, Norm] | None:
         """The weight and the options with which a fused node does the same to x, if it can."""
         raise NotImplementedError
+
+    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _is_stock(self) -> bool:
+        """Whether its class has gpuopt's own forward."""
+        return type(self).forward is RMSNorm.forward
+
+    def _defer(self, x: Deferred) -> Any:
+        form = self._fused_form(x) if x.is_open() and self._is_stock() else None  # type: ignore[arg-type]
+        result = x.normalize(form) if fits(x, form) else None
+        return self._normalize(x.real()) if result is None else result
 
 
 class RMSNorm(FusableNorm, nn.RMSNorm):
@@ -43,6 +58,9 @@ class RMSNorm(FusableNorm, nn.RMSNorm):
             nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._defer(x) if isinstance(x, Deferred) else self._normalize(x)
+
+    def _normalize(self, x: torch.Tensor) -> torch.Tensor:
         return rms_norm(
             x,
             self.normalized_shape,

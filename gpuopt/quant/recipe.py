@@ -9,6 +9,7 @@ from gpuopt.runtime.checks import check_choice, check_flag
 
 PRODUCTS = ("forward", "input_grad", "weight_grad")
 BITNET = "bitnet"  # a name that only `convert` takes: it stands for another layer, and for no `Recipe`
+BF16, AUTO = "bf16", "auto"  # names that only `convert` takes
 _FP4_OPTIONS = ("stochastic_rounding", "hadamard")
 
 
@@ -81,6 +82,7 @@ def _with_square_weights(lines: str, squares: str, **options: Any) -> Recipe:
 
 
 _MXFP4 = _with_square_weights("mxfp4", "mxfp4-32x32", stochastic_rounding=True, hadamard=True)
+HIGH_PRECISION = Recipe(forward=None, input_grad=None, weight_grad=None)
 RECIPES = {
     "mxfp8": Recipe(),
     "mxfp8-exact": Recipe(folded=False),
@@ -109,6 +111,10 @@ def get_recipe(recipe: str | Recipe, others: tuple[str, ...] = ()) -> Recipe:
 
 def quantizes_all(recipe: Recipe) -> bool:
     return recipe.forward is not None and recipe.input_grad is not None and recipe.weight_grad is not None
+
+
+def quantizes_none(recipe: Recipe) -> bool:
+    return recipe.forward is None and recipe.input_grad is None and recipe.weight_grad is None
 
 
 def requantizes(recipe: Recipe, sharded: bool, trained: bool, computed: bool) -> bool:

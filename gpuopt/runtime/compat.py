@@ -59,6 +59,8 @@ has_kernel_for = _private("torch:_C._dispatch_has_kernel_for_dispatch_key", lamb
 without_subclass_functions = _private("torch:_C.DisableTorchFunctionSubclass")
 without_modes = _private("torch.utils._python_dispatch:_disable_current_modes")
 is_wrapper_subclass = _private("torch.utils._python_dispatch:is_traceable_wrapper_subclass")
+make_wrapper = _private("torch:Tensor._make_wrapper_subclass")
+DispatchMode = _private("torch.utils._python_dispatch:TorchDispatchMode", object)
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 tree_map = _private("torch.utils._pytree:tree_map")
 tree_map_only = _private("torch.utils._pytree:tree_map_only")
@@ -67,6 +69,40 @@ FakeTensor = _private("torch._subclasses:FakeTensor")
 
 def is_in_forward_ad() -> bool:
     return getattr(forward_ad, "_current_level", -1) >= 0
+
+
+_is_forward_grad_enabled = _private("torch:_C._is_fwd_grad_enabled", lambda: True)
+
+
+_top_saved_tensors_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+
+
+def saved_tensors_hooks() -> Any:
+    """The pair that is in force, as in a checkpoint, or None."""
+    return None if torch.compiler.is_compiling() else _top_saved_tensors_hooks(True)
+
+
+def is_in_function() -> bool:
+    """Whether this is an `autograd.Function`'s forward, which unlike `no_grad` turns both kinds of gradient off."""
+    return not (torch.is_grad_enabled() or _is_forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def compiles_a_subgraph() -> bool:
+    """Whether the compiler is inside a checkpoint or the like, where it lets no mode be entered. If unknown, True."""
+    try:
+        tracing = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx()
+        return tracing.output.current_tracer.parent is not None
+    except AttributeError:
+        return True
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo: it is run, and not traced.
+compiles_a_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Have calls of the module run this in place of its hooks and its forward."""
+    vars(module).update(_call_impl=call, _compiled_call_impl=None)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.models.zoo import loss_of
+
 _DECODER = dict(hidden_size=48, intermediate_size=72, num_hidden_layers=2, num_attention_heads=3, vocab_size=61)
 _GROUPED = dict(_DECODER, num_key_value_heads=1, head_dim=16, pad_token_id=0, bos_token_id=1, eos_token_id=2)
 _T5 = dict(d_model=48, d_ff=72, d_kv=16, num_layers=2, num_heads=3, vocab_size=61, decoder_start_token_id=0)
@@ -47,7 +49,7 @@ def step(model, batch):
     """The results of a forward and a backward, with the same dropout each time."""
     model.zero_grad()
     torch.manual_seed(1)
-    loss = model(**batch).loss
+    loss = loss_of(model(**batch))
     loss.backward()
     return results_of(model, loss)
 

@@ -10,8 +10,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpuopt.models.audit.advice import advise
 from gpuopt.models.audit.probe import Probe
 from gpuopt.models.audit.report import AuditReport
-from gpuopt.models.discover import check_model, find_heads, find_linears, is_fsdp_managed, skip_reason
+from gpuopt.models.discover import check_model, find_linears, is_fsdp_managed, skip_reason
 from gpuopt.models.preserve import preserved
+from gpuopt.models.trace.roles import find_roles
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.linear import Quantized
 from gpuopt.quant.recipe import Recipe, get_recipe
@@ -53,7 +54,7 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
     probes = {layer: Probe(recipe) for layer, recipe in recipes.items()}
     _observe(model, step, probes)
     results = {layer: probe.results() for layer, probe in probes.items()}
-    heads = find_heads(model, linears)
+    heads = find_roles(model, linears).heads
     advice = {layer: advise(results[layer][0], recipes[layer], layer in heads) for layer in probes}
     return AuditReport(
         layers={names[layer]: figures for layer, (figures, _) in results.items() if figures},

@@ -7,16 +7,18 @@ from torch import nn
 
 from gpuopt.models import discover
 from gpuopt.models.convert import choose
-from gpuopt.models.convert.describe import make_report
+from gpuopt.models.convert.describe import Notes, layers_that_lose, make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
-from gpuopt.models.convert.loss import find_causal_models, fuse_loss
-from gpuopt.models.convert.patching import patch, set_class
+from gpuopt.models.convert.loss import HeadPatch, find_losses, fuse_loss
+from gpuopt.models.convert.patching import NOTES, patch, set_class, unpatch
 from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.report import Report, summarize
-from gpuopt.nn.bit import BitLinear
-from gpuopt.nn.linear import MXLinear
-from gpuopt.quant.recipe import BITNET, Recipe, get_recipe
+from gpuopt.models.trace.inputs import given_inputs
+from gpuopt.models.trace.roles import find_roles, sensitive_layers
+from gpuopt.nn.bit import BitLinear, Ternary
+from gpuopt.nn.linear import MXLinear, Quantized
+from gpuopt.quant.recipe import AUTO, BF16, BITNET, HIGH_PRECISION, Recipe, get_recipe
 from gpuopt.runtime.checks import check_flag, is_dtensor
 
 
@@ -32,6 +34,9 @@ def convert(
     keep_first: int = 0,
     keep_last: int = 0,
     checkpoint: bool = False,
+    example_inputs: Any = None,
+    head: str | Iterable[str] | None = None,
+    include: str | Iterable[str] = (),
 ) -> Report:
     """Turn the model's `nn.Linear`s into `MXLinear`s, in place, and likewise GPT-2's `Conv1D`s. `revert` undoes it.
 
@@ -41,16 +46,21 @@ def convert(
     Args:
         model: Any module, or a single Linear.
         recipe: "mxfp8" or "mxfp4", either with "-exact" or "-folded"; "mxfp8-local"; "nvfp4"; "fp8-block"; or a
-            `Recipe`. Or "bitnet", which makes `BitLinear`s. Those are never fused into one node.
+            `Recipe`. Or "bitnet", which makes `BitLinear`s. Those are never fused into one node. Or "bf16", which
+            fuses and quantizes nothing. Or "auto", which is "mxfp8" for the layers that gain from it, and else "bf16".
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
-        fuse: Also swap RMSNorms and GELUs, and let known modules run their children as one autograd node.
-        fused_loss: A transformers causal language model that is given labels returns its loss and no logits.
+        fuse: Also swap RMSNorms and GELUs, and run the steps that a recording of the forward shows as fused nodes.
+        fused_loss: A model whose head feeds a cross-entropy computes that loss without the logits.
             With "fp8", the head's two backward products also run in FP8.
         min_features: Layers with fewer input or output features than this are skipped.
         include_head: Convert the output head too. It is the layer that quantizing harms most.
         keep_first: Leave this many blocks at the start of each stack alone.
         keep_last: Likewise at the end.
         checkpoint: Run each block again in backward, and save only its inputs. A BatchNorm then updates twice.
+        example_inputs: The forward's arguments, as a tuple or a mapping, on which it is recorded without being run on
+            its weights. The models of transformers need none.
+        head: Patterns that name the output heads, in place of those that are found. `()` says that there are none.
+        include: Patterns of routers, and of layers that the model keeps in float32, to convert all the same.
 
     Raises:
         ValueError: A pattern skips no Linear, no Linear is left to convert, or an option finds nothing to act on.
@@ -65,51 +75,75 @@ def convert(
         raise TypeError(f"fused_loss must be True, False or 'fp8'; got {fused_loss!r}")
     if fused_loss and include_head:
         raise ValueError("include_head must be False with fused_loss, whose logits stay in high precision; got True")
-    scaled = None if isinstance(recipe, str) and recipe == BITNET else get_recipe(recipe, (BITNET,))
-    linears = discover.find_linears(model)
+    name = recipe if isinstance(recipe, str) and recipe in (BITNET, BF16, AUTO) else None
+    scaled = (
+        {BITNET: None, BF16: HIGH_PRECISION, AUTO: Recipe()}[name] if name else get_recipe(recipe, (BITNET, BF16, AUTO))
+    )
+    inputs, linears = given_inputs(example_inputs), discover.find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
     stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
-    spared = _kept(stacks, keep_first, keep_last) | discover.match_skipped(skip, model, linears)
+    spared = _kept(stacks, keep_first, keep_last) | discover.match_patterns("skip", skip, model, linears)
     if scaled is None:
         spared = _tensor_parallel(linears) | spared
-    heads = discover.find_heads(model, linears)
-
-    chosen, skipped = [], {}
-    for linear, names in linears.items():
-        reason = discover.skip_reason(linear, names) or spared.get(linear)
-        if reason is None and linear in heads and not include_head:
-            reason = "the output head (include_head=True converts it)"
-        if reason is None and min(discover.features_of(linear)) < min_features:
-            reason = f"narrower than min_features={min_features}"
-        if reason is None:
-            chosen.append(linear)
-        else:
-            skipped[names[0]] = reason
-    if not chosen:
-        raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
-    causal_models = find_causal_models(model) if fused_loss else []
+    roles = find_roles(model, linears, inputs, head)
+    unwanted = {
+        layer: f"narrower than min_features={min_features}"
+        for layer in linears
+        if min(discover.features_of(layer)) < min_features
+    }
+    unwanted |= sensitive_layers(model, linears, roles, include, include_head, "converts") | spared
+    chosen, skipped = _choose(linears, unwanted, (scaled, HIGH_PRECISION) if name == AUTO else (scaled,))
+    losses = find_losses(model, inputs, roles.heads) if fused_loss else {}
     others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
     layer_patches, unfused = choose.choose_layer_patches(others, set(chosen))
     blocks = enable_own_checkpointing(model, [block for stack in stacks for block in stack]) if checkpoint else []
 
-    for layer in chosen:  # nothing raises from here on
+    choose.allow_device_hooks(model)  # nothing raises from here on
+    for layer in chosen:
         _change(layer, scaled)
     for change in layer_patches.values():
         change()
-    if scaled is not None:
-        unfused |= choose.patch_fused_modules(model, others, set(chosen))
+    for owner, path in losses.items():
+        fuse_loss(owner, path, fused_loss == "fp8")
+    if scaled is not None and fuse:
+        unfused |= choose.patch_fused_modules(model, others, set(chosen), inputs)
+    for layer in layers_that_lose(model, chosen) if name == AUTO else ():
+        layer.recipe = HIGH_PRECISION
+    choose.leave_to_the_compiler(model)
     disable_encoder_fast_paths(model)
-    for causal_model in causal_models:
-        fuse_loss(causal_model, fused_loss == "fp8")
     for block in blocks:
         checkpoint_block(block)
-    converted = {linears[layer][0]: layer for layer in chosen}
-    return make_report(model, converted, skipped, [linears[head][0] for head in heads], list(layer_patches), unfused)
+    notes = Notes(
+        skipped, unfused, tuple(linears[layer][0] for layer in roles.heads), roles.is_guess, fuse and scaled is not None
+    )
+    if model not in linears:  # whose pickle names no more than MXLinear and Recipe
+        vars(model)[NOTES] = tuple(notes)
+    return make_report(model, {linears[layer][0]: layer for layer in chosen}, notes)
+
+
+def _choose(
+    linears: discover.Linears, unwanted: dict[nn.Module, str], recipes: tuple[Recipe | None, ...]
+) -> tuple[list[Any], dict[str, str]]:
+    """The layers to convert, and why each other is skipped. With none left, those that an equal call has converted."""
+    reasons = {layer: discover.skip_reason(layer, names) or unwanted.get(layer) for layer, names in linears.items()}
+    earlier = [layer for layer in linears if isinstance(layer, Quantized | Ternary) and layer not in unwanted]
+    if all(reasons.values()) and all(getattr(layer, "recipe", None) in recipes for layer in earlier):
+        reasons |= dict.fromkeys(earlier)
+    skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
+    if len(skipped) == len(linears):
+        raise ValueError("\n".join(["model has nothing to convert: every one is skipped.", *summarize(skipped)]))
+    return [layer for layer, reason in reasons.items() if reason is None], skipped
 
 
 def _change(layer: Any, recipe: Recipe | None) -> None:
     """With no recipe, the layer becomes ternary."""
+    if isinstance(layer, Quantized | Ternary):
+        if recipe is not None and layer.recipe != recipe:  # "auto" chooses again
+            layer.recipe = recipe
+        return
+    if isinstance(layer, HeadPatch):
+        unpatch(layer)
     if recipe is None:
         patch(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DPatch)
         return
@@ -133,7 +167,7 @@ def _stacks(model: nn.Module) -> list[list[nn.Module]]:
     stacks = discover.find_stacks(model)
     if not stacks:
         raise ValueError(
-            "keep_first, keep_last and checkpoint need blocks: modules of one class that hold Linears, side by side in "
+            "keep_first, keep_last and checkpoint need blocks: modules that hold Linears, side by side in "
             f"an nn.ModuleList, nn.ModuleDict or nn.Sequential; got a {type(model).__name__} with none"
         )
     return stacks

@@ -1,71 +1,224 @@
 """Describing a model that has been converted."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from gpuopt.models.convert.fused import find_nodes
+from gpuopt.models import discover
+from gpuopt.models.convert.fused import SequentialPatch, find_runs
 from gpuopt.models.convert.loss import FusedLossPatch
-from gpuopt.models.discover import features_of
+from gpuopt.models.convert.patching import NOTES, UNDO
 from gpuopt.models.report import Report, count_parameters
+from gpuopt.nn.bit import Ternary
+from gpuopt.nn.deferred.scope import Dataflow, Fusion, allows, find
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Quantized
+from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import FusableNorm
-from gpuopt.quant.recipe import quantizes_all
+from gpuopt.nn.observers import has_own_forward
+from gpuopt.quant.recipe import quantizes_all, quantizes_none
+from gpuopt.runtime.device import describe
 
 # The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
 # Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
 _BREAK_EVEN_WIDTH = 1600
+_LARGE = 0.01  # of the parameters, in the weights whose names differ only by an index
+_WATCHED = "a layer in it is not converted, or has a hook or an adapter"
 
 
-def make_report(
-    model: nn.Module,
-    converted: dict[str, Any],
-    skipped: dict[str, str],
-    heads: list[str],
-    swapped: list[str],
-    unswapped: dict[str, str],
-) -> Report:
-    """Of a model that has just been converted. `swapped` and `unswapped` name norms and activations."""
-    fused = {name: "RMSNorm" if isinstance(model.get_submodule(name), FusableNorm) else "GELU" for name in swapped}
+class Notes(NamedTuple):
+    """What a call of `convert` found, by qualified name."""
+
+    skipped: dict[str, str]
+    unfused: dict[str, str]
+    heads: tuple[str, ...]
+    head_is_guess: bool
+    fuses: bool
+
+
+class _Node(NamedTuple):
+    module: str
+    layers: list[Any]
+    activation: str | None
+    has_norm: bool
+    is_deferred: bool = True
+
+    @property
+    def readers(self) -> list[Any]:
+        """They share their input, and so count as one layer."""
+        return list(dict.fromkeys(self.layers if self.activation is None else self.layers[:-1]))
+
+
+def _is_deferred(module: nn.Module, flow: Dataflow, fusion: Fusion) -> bool:
+    """Whether a call would get as far as this fusion now."""
+    steps = [step for key, step in flow.steps.items() if any(f"{last}/".startswith(f"{key}/") for last in fusion.keys)]
+    return not has_own_forward(module) and all(allows(module, step) for step in steps)
+
+
+def _fusions(model: nn.Module) -> Iterator[tuple[str, list[Any], str, bool]]:
+    """Each recorded one's module, layers and kind, and whether it is deferred now."""
     for name, module in model.named_modules():
+        flow = vars(module).get("_dataflow")
+        for fusion in () if flow is None else flow.fusions:
+            yield name, [find(module, path) for path in fusion.layers], fusion.kind, _is_deferred(module, flow, fusion)
+
+
+def _nodes(model: nn.Module) -> list[_Node]:
+    """What each fused module would run as one node, if its layers allow."""
+    fusions = list(_fusions(model))
+    normed = {layers[0] for _, layers, kind, is_deferred in fusions if kind == "norm" and is_deferred}
+    nodes = [
+        _Node(name, layers, None if kind == "projections" else kind, layers[0] in normed, is_deferred)
+        for name, layers, kind, is_deferred in fusions
+        if layers and kind != "norm"
+    ]
+    recorded = {node.layers[0] for node in nodes}
+    for name, module in model.named_modules():
+        if isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
+            runs = [run for run in find_runs(module) if run[1][0] not in recorded]
+            nodes += [_Node(name, layers, activation, norm is not None) for norm, layers, activation in runs]
+    return nodes
+
+
+def _obstacle(node: _Node) -> str | None:
+    """Why these layers are called one by one, or None if they are not."""
+    if not node.is_deferred or not all(is_fusable(layer, Quantized) for layer in node.layers):
+        return _WATCHED
+    recipes = {layer.recipe for layer in node.layers}
+    if len(recipes) > 1 or not all(quantizes_all(recipe) or quantizes_none(recipe) for recipe in recipes):
+        return "its layers' recipes differ, or leave a product in high precision"
+    return None
+
+
+def _described(node: _Node) -> str | None:
+    """None if it comes to no more than its layers do alone."""
+    count = len(node.layers) - (node.activation is not None)
+    if quantizes_none(node.layers[0].recipe):
+        return f"gated {node.activation}" if node.activation and count == 2 else None
+    if count == 1 and node.activation is None and not node.has_norm:
+        return None
+    first = "Linear" if len(node.readers) == 1 else f"{count} Linears"
+    steps = (
+        [first, ("gated " * (len(node.readers) < count)) + node.activation, "Linear"] if node.activation else [first]
+    )
+    return " > ".join(["RMSNorm"] * node.has_norm + steps)
+
+
+def _too_small(nodes: list[_Node], layers: Collection[Any], whole: bool) -> list[Any]:
+    """With `whole`, an MLP's last layer goes with its first."""
+    sizes = {layer: discover.features_of(layer) for layer in layers}
+    for node in nodes:
+        shared = discover.features_of(node.readers[0])[0], sum(discover.features_of(each)[1] for each in node.readers)
+        sizes |= {layer: shared for layer in (node.layers if whole else node.readers) if layer in sizes}
+    return [layer for layer, (m, n) in sizes.items() if 2 * m * n <= _BREAK_EVEN_WIDTH * (m + n)]
+
+
+def layers_that_lose(model: nn.Module, layers: Collection[Any]) -> list[Any]:
+    """Those that MXFP8 would slow down. A weight that is not on a GPU is taken to be bound for the current one."""
+
+    def has_fp8(device: torch.device) -> bool:
+        is_bound = device.type != "cuda" and torch.cuda.is_available()
+        return describe(torch.device("cuda", torch.cuda.current_device()) if is_bound else device).has_fp8
+
+    small = set(_too_small([node for node in _nodes(model) if not _obstacle(node)], layers, True))
+    return [layer for layer in layers if layer in small or not has_fp8(layer.weight.device)]
+
+
+def _left_alone(model: nn.Module) -> dict[str, str]:
+    linears, groups = discover.find_linears(model), dict[tuple[str, ...], list[tuple[str, int, str]]]()
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if owner not in linears and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
+            kind = (
+                "an embedding" if isinstance(owner, nn.Embedding) else f"not a Linear's weight ({type(owner).__name__})"
+            )
+            key = tuple(part for part in name.split(".") if not part.isdecimal())
+            groups.setdefault(key, []).append((name, parameter.numel(), kind))
+    least = _LARGE * count_parameters(model)
+    return {
+        name: kind for group in groups.values() if sum(size for _, size, _ in group) >= least for name, _, kind in group
+    }
+
+
+def _idle_blocks(model: nn.Module, named: Collection[str], skipped: dict[str, str]) -> dict[str, str]:
+    """The reason for each block in which no node is `named`."""
+    blocks, reasons = {block for stack in discover.find_stacks(model) for block in stack}, {}
+    for name, block in model.named_modules():
+        inside = {each for each, _ in block.named_modules(prefix=name)} if block in blocks else None
+        if inside is None or not inside.isdisjoint(named) or any(isinstance(each, MXMLP) for each in block.modules()):
+            continue
+        if not any(isinstance(each, Quantized) for each in block.modules()):
+            reasons[name] = next(
+                (reason for each, reason in skipped.items() if each in inside), "no layer is converted"
+            )
+        elif has_own_forward(block):
+            reasons[name] = discover.REPLACED
+        else:
+            reasons[name] = "no recording found a node in it (a model that is not of transformers needs example_inputs)"
+    return reasons
+
+
+def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Report:
+    fused, unfused, steps = {}, dict(notes.unfused), dict[str, list[str]]()
+    for name, module in model.named_modules():
+        if UNDO in vars(module) and (isinstance(module, FusableNorm) or discover.activation_of(module)):
+            fused[name] = "RMSNorm" if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
-    unfused, sizes = dict(unswapped), {layer: features_of(layer) for layer in converted.values()}
-    for name, nodes in find_nodes(model).items():
-        reasons = [reason for _, layers, _ in nodes if (reason := _node_skip_reason(layers))]
-        if reasons:
-            unfused[name] = reasons[0]
-            continue
-        described = []
-        for norm, layers, activation in nodes:
-            group = layers if activation is None else layers[:-1]  # they share their input, and so count as one layer
-            sizes |= dict.fromkeys(group, (features_of(group[0])[0], sum(features_of(layer)[1] for layer in group)))
-            first = "Linear" if len(group) == 1 else f"{len(group)} Linears"
-            steps = [first, activation, "Linear"] if activation else [first]
-            described.append(" > ".join(steps if norm is None else ["RMSNorm", *steps]))
-        fused[name] = "; ".join(described)
+    nodes = _nodes(model)
+    unfused |= {node.module: reason for node in nodes if (reason := _obstacle(node))}
+    whole = [node for node in nodes if not _obstacle(node)]
+    for node in whole:
+        steps.setdefault(node.module, []).extend(filter(None, [_described(node)]))
+    for name, _, kind, is_deferred in _fusions(model):
+        text = {"rotary": "rotary", "normed rotary": "RMSNorm > rotary"}.get(kind)
+        if text and is_deferred and text not in steps.setdefault(name, []):
+            steps[name].append(text)
+    fused |= {name: "; ".join(found) for name, found in steps.items() if found}
+    if notes.fuses:
+        unfused = _idle_blocks(model, {node.module for node in nodes} | steps.keys(), notes.skipped) | unfused
+    quantized = [
+        layer for layer in converted.values() if not (isinstance(layer, Quantized) and quantizes_none(layer.recipe))
+    ]
+    small = set(_too_small(whole, [layer for layer in quantized if not isinstance(layer, FrozenLinear)], False))
     return Report(
-        converted={name: layer._path() for name, layer in converted.items()},
-        skipped=skipped,
-        heads=tuple(heads),
+        converted={
+            name: f"frozen to {layer.format}" if isinstance(layer, FrozenLinear) else layer._path()
+            for name, layer in converted.items()
+        },
+        skipped=notes.skipped,
+        heads=notes.heads,
         converted_parameters=count_parameters(nn.ModuleList(converted.values())),
         total_parameters=count_parameters(model),
         fused=fused,
         unfused=unfused,
-        too_small=tuple(name for name, layer in converted.items() if _is_too_small(*sizes[layer])),
+        too_small=tuple(name for name, layer in converted.items() if layer in small),
+        head_is_guess=notes.head_is_guess,
+        left_alone=_left_alone(model),
     )
 
 
-def _is_too_small(in_features: int, out_features: int) -> bool:
-    return 2 * in_features * out_features <= _BREAK_EVEN_WIDTH * (in_features + out_features)
-
-
-def _node_skip_reason(layers: Collection[Any]) -> str | None:
-    """Why these layers must be called one by one, or None if they need not."""
-    if not all(is_fusable(layer, Quantized) for layer in layers):
-        return "a layer in it is not converted, or has a hook or an adapter"
-    if len({layer.recipe for layer in layers}) > 1 or not all(quantizes_all(layer.recipe) for layer in layers):
-        return "its layers' recipes differ, or leave a product in high precision"
-    return None
+def report(model: nn.Module) -> Report:
+    """What is converted and fused in the model now, and why the rest is not. Nothing is changed."""
+    discover.check_model(model)
+    linears, skipped, unfused = discover.find_linears(model), dict[str, str](), dict[str, str]()
+    heads, is_guess, fuses = [], False, False
+    for prefix, module in model.named_modules():
+        if NOTES in vars(module):
+            notes, start = Notes(*vars(module)[NOTES]), f"{prefix}." * bool(prefix)
+            skipped |= {start + name: reason for name, reason in notes.skipped.items()}
+            unfused |= {(start + name).rstrip("."): reason for name, reason in notes.unfused.items()}
+            heads += [start + name for name in notes.heads]
+            is_guess, fuses = is_guess or notes.head_is_guess, fuses or notes.fuses
+    changed = {
+        names[0]: layer for layer, names in linears.items() if isinstance(layer, Quantized | Ternary | FrozenLinear)
+    }
+    reasons = {
+        names[0]: discover.skip_reason(layer, names) or skipped.get(names[0], "not converted")
+        for layer, names in linears.items()
+        if names[0] not in changed
+    }
+    return make_report(model, changed, Notes(reasons, unfused, tuple(dict.fromkeys(heads)), is_guess, fuses))

@@ -1,110 +1,138 @@
-"""Fusing the output head of a Hugging Face causal language model with its loss.
+"""Fusing an output head with the cross-entropy that it feeds.
 
-The model's own forward still runs, on a proxy whose head makes no logits and hands its input to the loss.
+The model's own forward still runs. Meanwhile its head returns deferred logits, of which the loss needs none.
 """
 
 import inspect
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.models.convert.patching import Patch, Proxy, patch
-from gpuopt.models.discover import own_class
-from gpuopt.models.hf import SOFTCAPS, causal_name, has_stock_loss
-from gpuopt.nn.fusion import has_own_forward, is_unobserved
-from gpuopt.quant.head.function import linear_cross_entropy
-from gpuopt.runtime.checks import FLOAT_DTYPES
+from gpuopt.models.convert.fused import recorded_class
+from gpuopt.models.convert.patching import Patch, patch
+from gpuopt.models.discover import plain_class
+from gpuopt.models.hf import has_foreign_forward
+from gpuopt.models.trace.inputs import runs_of
+from gpuopt.models.trace.twin import Inputs, Twin, unwrapped
+from gpuopt.nn.deferred.logits import LazyLogits, Logits, LossScope
+from gpuopt.nn.deferred.scope import Path, find
+from gpuopt.nn.deferred.value import resolve
+from gpuopt.nn.observers import is_unobserved
+from gpuopt.runtime.checks import FLOAT_DTYPES, is_local_float
 from gpuopt.runtime.memory import PLAIN_TYPES
 
 Tensor = torch.Tensor
 
 
-class _HeadAndLoss:
-    """Replaces a model's `lm_head` and `loss_function` during one forward."""
+def _defer(head: Any, x: Any, fp8_backward: bool) -> Logits | None:
+    """None for what the fused loss does not take. Any of it can change at any time, so each call asks."""
+    parameters = [tensor for tensor in (head.weight, head.bias) if tensor is not None]
+    if not is_local_float(x) or x.shape[-1:] != head.weight.shape[1:]:
+        return None
+    scope = LossScope(head, x.device, fp8_backward)
+    for tensor in parameters:
+        if type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES or tensor.device != x.device:
+            return None
+        if scope.autocast is None and tensor.dtype != x.dtype:
+            return None
+    return Logits(scope, x, scope.autocast or x.dtype)
 
-    def __init__(self, head: nn.Linear, softcap: float | None, fp8_backward: bool) -> None:
-        self.head, self.softcap, self.fp8_backward = head, softcap, fp8_backward
 
-    def keep(self, hidden: Tensor) -> None:
-        self.hidden = hidden
+class HeadPatch(Patch):
+    _deferring: bool | None = None  # during a forward with a fused loss: whether its backward is in FP8
 
-    def loss(
-        self,
-        logits: None,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        if shift_labels is None:
-            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        return linear_cross_entropy(
-            self.hidden.flatten(0, -2),
-            self.head.weight,
-            shift_labels.flatten().to(self.hidden.device),
-            bias=self.head.bias,
-            ignore_index=ignore_index,
-            softcap=self.softcap,
-            num_items_in_batch=num_items_in_batch,
-            fp8_backward=self.fp8_backward,
-        )
+    def forward(self, input: Any) -> Any:
+        logits = None if self._deferring is None else _defer(self, resolve(input), self._deferring)
+        return self._original.forward(self, input) if logits is None else logits
 
 
 class FusedLossPatch(Patch):
-    _labels_position: int
-    _softcaps: bool
-    _fp8_backward = False  # which older pickles lack
+    _wraps = True
+    _labels_position: int | None
+    _head: Path = ("lm_head",)  # older pickles lack these two
+    _fp8_backward = False
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels = args[self._labels_position] if len(args) > self._labels_position else kwargs.get("labels")
-        if labels is None or not _can_bypass(self):
+        head, position = find(self, self._head), self._labels_position
+        has_target = position is None or (args[position] if len(args) > position else kwargs.get("labels")) is not None
+        if has_target and type(head) is nn.Linear and not torch.compiler.is_compiling():
+            patch(head, HeadPatch, _deferring=None)  # one that has replaced the first, as resizing a vocabulary does
+        if not (has_target and type(head).__bases__[0] is HeadPatch and is_unobserved(head)):
             return self._original.forward(self, *args, **kwargs)
-        softcap = self.config.final_logit_softcapping if self._softcaps else None
-        fused = _HeadAndLoss(self.lm_head, softcap, self._fp8_backward)
-        config = Proxy(self.config, final_logit_softcapping=None)
-        proxy = Proxy(self, lm_head=fused.keep, loss_function=fused.loss, config=config)
-        output = self._original.forward(proxy, *args, **kwargs)
-        # transformers leaves None out of a tuple, which would put the cache where the logits are looked for.
-        return (output[0], None, *output[1:]) if isinstance(output, tuple) else output
+        head._deferring = self._fp8_backward
+        try:
+            output = self._original.forward(self, *args, **kwargs)
+        finally:
+            head._deferring = None
+        was_deferred = isinstance(output, OrderedDict) and isinstance(output.get("logits"), Logits)
+        output = resolve(output, _returned)
+        if was_deferred and output["logits"] is None:
+            OrderedDict.pop(output, "logits")  # transformers' outputs leave out what is None
+        return output
 
 
-def _can_bypass(model: Any) -> bool:
-    """Whether the head and the loss are the stock ones. Either can be changed at any time, so each call asks."""
-    head = model.lm_head
-    if type(head) is not nn.Linear or not is_unobserved(head):
-        return False
-    for tensor in (head.weight, head.bias):
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.dtype not in FLOAT_DTYPES):
-            return False
-    return has_stock_loss(model)
+def _returned(logits: Any) -> Any:
+    """What the model's caller gets."""
+    if not isinstance(logits, Logits) or logits.exists() or not logits.scope.has_fused:
+        return logits.real()
+    if torch.is_grad_enabled():
+        return None
+    return logits if torch.compiler.is_compiling() else LazyLogits(logits, logits.dtype)
 
 
-def _known_class(module: nn.Module) -> str | None:
-    if isinstance(module, Patch):
-        return causal_name(module._original)
-    return None if has_own_forward(module) else causal_name(own_class(module))
+def _feeds_loss(owner: nn.Module, head: nn.Module, inputs: Inputs) -> str | None:
+    """Why a forward does not take this head's output to a cross-entropy alone, or None if it does."""
+    found: list[Logits] = []
+
+    def call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        logits = _defer(twin.of(head), resolve(args[0]), False) if module is head and len(args) == 1 else None
+        found.extend([] if logits is None else [logits])
+        return forward(*args, **kwargs) if logits is None else logits
+
+    twin = Twin(call, kind=recorded_class)
+    error = twin.run(owner, inputs)[1]
+    if any(logits.scope.has_fused and not logits.exists() for logits in found):
+        return None
+    if error is not None:
+        return f"its forward could not be recorded ({type(error).__name__}: {error})"
+    return (
+        "its head's output is changed or read on the way to the loss"
+        if found and found[0].exists()
+        else "it computes no cross-entropy of its head's output"
+    )
 
 
-def find_causal_models(model: nn.Module) -> list[nn.Module]:
-    """The modules in `model`, itself included, that `fuse_loss` takes. Raises if there are none."""
-    found = [module for module in model.modules() if _known_class(module)]
+def find_losses(model: nn.Module, inputs: Inputs | None, heads: list[nn.Module]) -> dict[nn.Module, Path]:
+    """Each module in `model`, itself included, that `fuse_loss` takes, with the path to its head. Raises if none."""
+    found, reason = {}, "it is not of transformers, and no example_inputs were given"
+    for part, example in runs_of(model, inputs, labels=True).items():
+        owner, reason = unwrapped(part), "it has no output head that is an nn.Linear"
+        paths = {module: tuple(name.split(".")) for name, module in owner.named_modules() if module in heads}
+        for head in [head for head in paths if plain_class(head) is nn.Linear]:
+            problem = (
+                "its forward has been replaced" if has_foreign_forward(owner) else _feeds_loss(owner, head, example)
+            )
+            if problem is None:
+                found[owner] = paths[head]
+                break
+            reason = problem
     if not found:
         raise ValueError(
-            f"fused_loss needs a model that is or contains one of transformers' {', '.join(SOFTCAPS)}, with its "
-            f"forward not overridden, patched or wrapped; got {type(model).__name__}. Other models can call "
-            "gpuopt.linear_cross_entropy themselves"
+            f"fused_loss needs a model whose forward gives its head's output to F.cross_entropy; got a "
+            f"{type(model).__name__}, and {reason}. It can call gpuopt.linear_cross_entropy itself"
         )
     return found
 
 
-def fuse_loss(module: Any, fp8_backward: bool) -> None:
-    """Make a module from `find_causal_models` return its loss and no logits when it is given labels."""
-    if not isinstance(module, FusedLossPatch):
-        position = list(inspect.signature(module.forward).parameters).index("labels")
-        softcaps = SOFTCAPS[_known_class(module) or ""]
-        patch(module, FusedLossPatch, _labels_position=position, _softcaps=softcaps, _fp8_backward=False)
-    module._fp8_backward = fp8_backward
+def fuse_loss(owner: Any, path: Path, fp8_backward: bool) -> None:
+    """Make a module from `find_losses` compute its loss without the logits."""
+    if not isinstance(owner, FusedLossPatch):
+        names = list(inspect.signature(type(owner).forward).parameters)[1:]
+        position = names.index("labels") if "labels" in names else None
+        patch(owner, FusedLossPatch, _labels_position=position, _head=path, _fp8_backward=False)
+    owner._head, owner._fp8_backward = path, fp8_backward
+    if not isinstance(head := find(owner, path), HeadPatch):
+        patch(head, HeadPatch, _deferring=None)

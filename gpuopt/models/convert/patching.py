@@ -11,19 +11,23 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from gpuopt.models.discover import check_model, own_class
-from gpuopt.nn.fusion import Patched, is_bound
 from gpuopt.nn.linear import MXLinear, Quantized
+from gpuopt.nn.observers import HARMLESS, Patched, is_bound
 
 UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
+NOTES = "_gpuopt_notes"  # on a converted model: what `report` cannot tell from its modules
 
 
 class Patch(Patched):
     """The base of the mixins that `patch` takes. Each defines `forward`."""
 
     _mixin: type["Patch"]
+    _wraps = False  # it calls the original forward, and so need not know what that computes
+    _eager_only = False  # nothing near is quantized, and the compiler fuses the rest better
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A module that is built from a patched one's class has not been converted, so it is of the original."""
@@ -33,19 +37,26 @@ class Patch(Patched):
         return _blank, (self._original, self._mixin), self.__getstate__()
 
 
-@cache
 def _patched_class(original: Any, mixin: Any) -> type[Patch]:
+    return _make_class(original, mixin, original.forward)
+
+
+@cache
+def _make_class(original: Any, mixin: Any, known: Any) -> type[Patch]:
     """`mixin` in front of the original class. Its forward shows the old signature."""
 
-    def shared(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def shared(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may keep this forward after the patch has gone.
-        return (mixin.forward if isinstance(self, mixin) else original.forward)(self, *args, **kwargs)
+        is_patched = isinstance(self, mixin) and not (self._eager_only and torch.compiler.is_compiling())
+        if is_patched and (mixin._wraps or self._is_stock()):
+            return mixin.forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     # Code of its own, since torch.compile limits how many graphs one piece of code may have.
     forward: Any = types.FunctionType(shared.__code__.replace(), globals(), "forward", closure=shared.__closure__)
     forward.__signature__ = inspect.signature(original.forward)
     members = {"forward": forward, "_original": original, "_mixin": mixin, "__module__": original.__module__}
-    return type(original.__name__, (mixin, original), members)
+    return type(original.__name__, (mixin, original), members | {"_known_forward": known})
 
 
 def _blank(original: Any, mixin: Any) -> nn.Module:
@@ -72,8 +83,6 @@ def unpatch(module: nn.Module) -> None:
 class Proxy:
     """A module with some attributes replaced, to pass as `self` to its original forward."""
 
-    forward = None  # transformers' checkpointing wrapper looks this up on the class, to see whether it is the outermost
-
     def __init__(self, module: nn.Module, **replaced: Any) -> None:
         self._module, self._replaced = module, replaced
 
@@ -87,7 +96,7 @@ def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
 
 def _restore(original: type[nn.Module], added: tuple[str, ...], module: nn.Module) -> None:
     set_class(module, original)
-    for name in added:
+    for name in (*added, "_eager_only", "_dataflow"):
         vars(module).pop(name, None)
 
 
@@ -111,6 +120,9 @@ def revert(model: nn.Module) -> None:
     for module, name in changed.items():
         if nn.utils.parametrize.is_parametrized(module) and own_class(module).__name__.startswith("Parametrized"):
             raise ValueError(f"model must have no parametrization on a converted module; got one on {name!r}")
+    for module in model.modules():
+        for name in (NOTES, HARMLESS):
+            vars(module).pop(name, None)
     for module in changed:
         if isinstance(module, Quantized):
             module._drop_copies()

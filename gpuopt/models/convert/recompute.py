@@ -10,10 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from gpuopt.models import hf
 from gpuopt.models.convert.patching import Patch, on_revert, patch, unpatch
-from gpuopt.nn.fusion import has_own_forward
+from gpuopt.nn.observers import has_own_forward
 
 
 class CheckpointPatch(Patch):
+    _wraps, _dataflow = True, None
     _gpuopt_inner: type[Patch] | None = None  # a patch that the block would have had otherwise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

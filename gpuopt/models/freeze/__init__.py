@@ -11,10 +11,11 @@ from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import UNDO, set_class
 from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.report import Report, count_parameters, summarize
+from gpuopt.models.trace.roles import find_roles, sensitive_layers
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.fusion import Patched
 from gpuopt.nn.linear import MXLinear
+from gpuopt.nn.observers import Patched
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
 from gpuopt.quant.frozen.pack import pack
 from gpuopt.runtime.checks import check_choice, check_flag, is_dtensor
@@ -27,6 +28,7 @@ def freeze(
     skip: str | Iterable[str] = (),
     calibration: Iterable[Any] | None = None,
     include_head: bool = False,
+    include: str | Iterable[str] = (),
 ) -> Report:
     """Quantize the weights of the model's Linears and `Conv1D`s for good, in place, and drop the originals.
 
@@ -40,6 +42,7 @@ def freeze(
         calibration: For QuIP# alone, batches to run the model on: each a tensor, a tuple of arguments or a mapping of
             keywords. Without them, weights round to their nearest codes, which loses much more.
         include_head: Freeze the output head too. An embedding that is tied to it keeps the original.
+        include: Patterns of routers, and of layers that the model keeps in float32, to freeze all the same.
 
     Raises:
         ValueError: A pattern skips no Linear, no Linear is left to freeze, or a weight is not finite.
@@ -53,17 +56,16 @@ def freeze(
     linears = discover.find_linears(model)
     if not linears:
         raise ValueError(f"model has nothing to freeze: there is no nn.Linear in this {type(model).__name__}")
-    spared, heads = discover.match_skipped(skip, model, linears), discover.find_heads(model, linears)
-    if not include_head:
-        spared = dict.fromkeys(heads, "the output head (include_head=True freezes it)") | spared
+    spared, roles = discover.match_patterns("skip", skip, model, linears), find_roles(model, linears)
+    spared = sensitive_layers(model, linears, roles, include, include_head, "freezes") | spared
     reasons = {
         layer: freeze_skip_reason(layer, names, packing) or spared.get(layer) for layer, names in linears.items()
     }
     for layer in linears:
         if reasons[layer] is None and layer.weight.is_meta:
             reasons[layer] = "its weight is on the meta device"
-        elif reasons[layer] is None and hf.is_trained_copy(linears[layer]):
-            reasons[layer] = "a copy that PEFT trains"
+        elif reasons[layer] is None and hf.is_trained_by_peft(linears[layer]):
+            reasons[layer] = "a layer that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
     skipped |= {name: "experts in one tensor, which are not Linears" for name in _stacked_experts(model)}
@@ -73,7 +75,8 @@ def freeze(
     report = Report(
         converted={names[0]: f"frozen to {format}" for names in chosen.values()},
         skipped=skipped,
-        heads=tuple(linears[head][0] for head in heads),
+        heads=tuple(linears[head][0] for head in roles.heads),
+        head_is_guess=roles.is_guess,
         converted_parameters=count_parameters(nn.ModuleList(chosen)),
         total_parameters=count_parameters(model),
     )
@@ -112,7 +115,7 @@ def freeze_layer(layer: Any, format: str, packed: Packed, rounds_tokens: bool) -
     if not isinstance(layer, FrozenLinear):
         layer.in_features, layer.out_features = discover.features_of(layer)
         layer._dtype, layer._was_conv1d = layer._parameters.pop("weight").dtype, hf.is_conv1d(layer)
-        for name in (UNDO, "_recipe", "_was_built", "_copies"):  # `revert` leaves a frozen layer as it is
+        for name in (UNDO, "_deferring", "_recipe", "_was_built", "_copies"):  # `revert` leaves a frozen layer as it is
             vars(layer).pop(name, None)
         set_class(layer, FrozenLinear)
     layer.format, layer.rounds_tokens = format, rounds_tokens

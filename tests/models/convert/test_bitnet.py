@@ -95,7 +95,7 @@ def test_beside_other_recipes_and_converted_twice():
 
 def test_what_serves_only_block_scaled_recipes_says_so():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
-    with pytest.raises(ValueError, match="'fp8-block', 'bitnet'; got 'bit'"):
+    with pytest.raises(ValueError, match="'fp8-block', 'bitnet', 'bf16', 'auto'; got 'bit'"):
         convert(model, "bit")
     with pytest.raises(ValueError, match="block-scaled one here; got 'bitnet'"):
         gpuopt.audit(model, print, recipe="bitnet")

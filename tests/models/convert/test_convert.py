@@ -32,7 +32,8 @@ def test_converts_all_but_the_head_and_says_so():
         "  fused, GELU: blocks.*.act (x2)",
         "  fused, Linear > gelu > Linear: blocks.* (x2)",
         "  too small to gain speed: blocks.*.up (x2), blocks.*.down (x2)",
-        "  output head: head",
+        "  left alone, an embedding: embed.weight",
+        "  output head: head (a guess: it is the last Linear)",
     ]
 
 

@@ -9,24 +9,27 @@ import torch
 from torch import nn
 
 import gpuopt
-from gpuopt.models.convert.fused import Pending
 from gpuopt.models.convert.layers import find_rule
+from gpuopt.nn.deferred.value import Deferred
 from tests.models.families import FAMILIES, all_gradients, assert_near, fused_nodes, make, step
 from tests.oracle import assert_same, relative_error
 
 transformers = pytest.importorskip("transformers")
 
-_DECODER = {"RMSNorm", "RMSNorm > 3 Linears", "RMSNorm > 2 Linears > silu > Linear"}
-_GEMMA = {"RMSNorm", "GELU", "RMSNorm > 3 Linears", "RMSNorm > 2 Linears > gelu-tanh > Linear"}
+_SILU, _GELU = "RMSNorm > 2 Linears > silu > Linear", "RMSNorm > 2 Linears > gelu-tanh > Linear"
+_QKV, _NORMED_QKV = "RMSNorm > 3 Linears; rotary", "RMSNorm > 3 Linears; RMSNorm > rotary"
+_T5 = {"RMSNorm", "RMSNorm > 3 Linears", "RMSNorm > Linear; 2 Linears"}
 FUSED = {
-    **dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3"), _DECODER),
-    **dict.fromkeys(("Gemma", "Gemma2", "Gemma3"), _GEMMA),
-    "Olmo2": {"RMSNorm"},
+    **{family: {"RMSNorm", _QKV, _SILU} for family in ("Llama", "Mistral", "Qwen2")},
+    **{family: {"RMSNorm", "GELU", _QKV, _GELU} for family in ("Gemma", "Gemma2")},
+    "Qwen3": {"RMSNorm", _NORMED_QKV, _SILU},
+    "Gemma3": {"RMSNorm", "GELU", _NORMED_QKV, _GELU},
+    "Olmo2": {"RMSNorm", "3 Linears; rotary", "2 Linears > silu > Linear"},
     "GPT2": {"GELU", "Linear > gelu-tanh > Linear"},
     "Bert": {"GELU", "3 Linears"},
     "ViT": {"GELU", "3 Linears", "Linear > gelu > Linear"},
-    "T5": {"RMSNorm", "RMSNorm > 3 Linears", "RMSNorm > Linear"},
-    "T5, gated": {"RMSNorm", "GELU", "RMSNorm > 3 Linears", "RMSNorm > 2 Linears"},
+    "T5": _T5 | {"RMSNorm > Linear"},
+    "T5, gated": _T5 | {"GELU", "RMSNorm > 2 Linears"},
 }
 # How far MXFP8 may move the loss, and any one gradient. Over eight seeds, exact and folded, in float32 and in bfloat16,
 # the worst loss stayed under half of its limit, and the worst gradient under three quarters.
@@ -57,8 +60,12 @@ def test_converts_fuses_and_reverts(family):
     gpuopt.convert(plain := copy.deepcopy(model), fuse=False)
     report = gpuopt.convert(model)
     assert set(report.fused.values()) == FUSED[family] and not report.unfused
-    assert list(report.skipped) == list(report.heads) and len(report.heads) == 1
-    assert fused_nodes(model(**batch).loss) == sum("Linear" in what for what in report.fused.values())
+    assert [name for name in report.skipped if not name.endswith(".wo")] == list(report.heads) and len(
+        report.heads
+    ) == 1
+    assert fused_nodes(model(**batch).loss) == sum(
+        "Linear" in node for what in report.fused.values() for node in what.split(";")
+    )
     assert all(state[key] is value for key, value in model.state_dict(keep_vars=True).items())
 
     found = step(model, batch)
@@ -116,7 +123,7 @@ def test_conv1d_keeps_its_layout_and_takes_a_recipe():
 
 @pytest.mark.parametrize(
     ("child", "nodes"),
-    [("input_layernorm", 4), ("self_attn", 4), ("self_attn.k_proj", 3), ("mlp.act_fn", 4), ("mlp.down_proj", 3)],
+    [("input_layernorm", 4), ("self_attn", 4), ("self_attn.k_proj", 3), ("mlp.act_fn", 4), ("mlp.down_proj", 4)],
 )
 @pytest.mark.parametrize("how", ["register_forward_pre_hook", "register_full_backward_hook", "forward"])
 @pytest.mark.filterwarnings("ignore:Full backward hook")
@@ -129,7 +136,7 @@ def test_a_watched_child_is_never_bypassed(child, nodes, how):
     else:
         getattr(module, how)(lambda _, *args: calls.append(args[-1]))
     assert_near(step(model, batch), expected, loss=1e-6, gradient=2e-3)
-    assert len(calls) == 1 and not any(isinstance(value, Pending) for value in calls[0])
+    assert len(calls) == 1 and not any(isinstance(value, Deferred) for value in calls[0])
     assert fused_nodes(model(**batch).loss) == nodes
 
 
@@ -139,16 +146,6 @@ def test_a_global_hook_sees_every_module():
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
         model(**batch)
     assert seen >= set(model.modules()) - {model.model.layers}
-
-
-def test_a_forward_that_reads_a_fused_tensor_raises(monkeypatch):
-    model, batch = make("Llama")
-    gpuopt.convert(model)
-    original = model.model.layers[0].mlp._original
-    for forward in (lambda self, x: self.down_proj(self.up_proj(x) * 2), lambda self, x: x.float()):
-        monkeypatch.setattr(original, "forward", forward)
-        with pytest.raises(AttributeError, match="convert with fuse=False"):
-            model(**batch)
 
 
 @pytest.mark.parametrize(("family", "target"), [("Llama", "q_proj"), ("GPT2", "c_fc")])
@@ -162,7 +159,7 @@ def test_lora_before_or_after(family, target):
         model = peft.get_peft_model(model, config)
         if order == "after":
             report = gpuopt.convert(model)
-            assert len(report.unfused) == 2 and sum(name.endswith("base_layer") for name in report.converted) == 2
+            assert sum(name.endswith("base_layer") for name in report.converted) == 2
         results.append(step(model, batch))
     assert_same(results[1], results[2])
     assert_near(results[1], results[0], loss=2e-3, gradient=0.15)
@@ -184,7 +181,7 @@ def test_a_swapped_norm_keeps_its_values_and_dtypes(real_device, family):
 def test_a_norm_is_judged_by_what_it_computes(monkeypatch):
     model, _ = make("Llama")
     norm, kind = model.model.norm, type(model.model.norm)
-    assert find_rule(norm) == ("variance_epsilon", True, 0.0, True)
+    assert find_rule(norm) == ("variance_epsilon", True, 0.0, True, "weight")
     own = kind.forward
     others = (
         lambda self, x: own(self, x - x.mean(-1, keepdim=True)),

@@ -80,7 +80,7 @@ def test_a_part_with_no_converted_layer_is_left_as_it_is():
     critic = nn.Sequential(nn.Linear(4, 8), nn.RMSNorm(8), nn.GELU(), nn.Linear(8, 1))
     report = gpuopt.convert(nn.ModuleDict({"generator": stack(), "critic": critic}), min_features=32)
     assert [type(module) for module in critic] == [nn.Linear, nn.RMSNorm, nn.GELU, nn.Linear]
-    assert report.unfused == {"critic.1": "no layer beside it is converted"}
+    assert report.unfused == {"critic": "narrower than min_features=32", "critic.1": "no layer beside it is converted"}
 
 
 def test_a_patched_class_builds_the_original_and_kept_blocks_share_it():

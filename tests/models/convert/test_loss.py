@@ -14,9 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
 from gpuopt import MXLinear, Recipe, convert, revert
-from gpuopt.models.convert.loss import FusedLossPatch, find_causal_models, fuse_loss
+from gpuopt.models.convert.loss import FusedLossPatch, find_losses, fuse_loss
 from tests.models.families import assert_near, results_of
 from tests.oracle import assert_same
+from tests.watch import Recorder
 
 transformers = pytest.importorskip("transformers")
 
@@ -37,8 +38,8 @@ def build(family="llama", device="cpu", **options):
 
 def fused(model):
     model = copy.deepcopy(model)
-    for module in find_causal_models(model):
-        fuse_loss(module, False)
+    for owner, path in find_losses(model, None, [model.get_output_embeddings()]).items():
+        fuse_loss(owner, path, False)
     return model
 
 
@@ -130,7 +131,33 @@ def test_nothing_changes_without_labels():
 
 
 def halved_loss(logits, labels, vocab_size, **_):
-    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()) / 2
+    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1) / 2
+
+
+def loss_with_a_penalty(logits, **arguments):
+    return halved_loss(logits, **arguments) + logits.logsumexp(-1).square().mean()
+
+
+def loss_of_changed_logits(logits, **arguments):
+    earlier = logits[:, :]
+    logits[..., 3] = 0
+    return halved_loss(earlier, **arguments)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "loss_function", halved_loss),
+        lambda model: setattr(model, "loss_type", "ForMaskedLM"),
+        lambda model: torch.manual_seed(0) and model.resize_token_embeddings(64),
+    ],
+    ids=["loss_function", "loss_type", "resized"],
+)
+def test_another_cross_entropy_or_head_is_fused_too(change):
+    plain = build()
+    model = fused(plain)
+    change(model), change(plain)
+    assert_trains_alike(model, plain, **batch())
 
 
 @pytest.mark.parametrize(
@@ -139,11 +166,11 @@ def halved_loss(logits, labels, vocab_size, **_):
         lambda model: model.lm_head.register_forward_hook(lambda head, inputs, logits: logits * 2),
         lambda model: setattr(model, "lm_head", MXLinear.from_linear(model.lm_head)),
         lambda model: nn.utils.parametrize.register_parametrization(model.lm_head, "weight", nn.Tanh()),
-        lambda model: setattr(model, "loss_function", halved_loss),
-        lambda model: setattr(model, "loss_type", "ForMaskedLM"),
+        lambda model: setattr(model, "loss_function", loss_with_a_penalty),
+        lambda model: setattr(model, "loss_function", loss_of_changed_logits),
         lambda model: model.double(),
     ],
-    ids=["hook", "subclass", "parametrized", "loss_function", "loss_type", "float64"],
+    ids=["hook", "subclass", "parametrized", "read twice", "changed in place", "float64"],
 )
 def test_a_changed_head_or_loss_takes_the_ordinary_path(change):
     plain = build()
@@ -157,8 +184,13 @@ def test_inside_peft(targets):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
     plain = peft.get_peft_model(build(), config)
-    assert find_causal_models(plain) == [plain.get_base_model()]
-    assert_trains_alike(fused(plain), plain, bypassed="lm_head" not in targets, **batch())
+    if "lm_head" in targets:
+        model = peft.get_peft_model(fused(build()), config)
+        model.load_state_dict(plain.state_dict())
+    else:
+        model = fused(plain)
+        assert isinstance(model.get_base_model(), FusedLossPatch)
+    assert_trains_alike(model, plain, bypassed="lm_head" not in targets, **batch())
 
 
 def test_it_passes_for_the_model_that_it_was(tmp_path):
@@ -200,7 +232,7 @@ def test_fsdp(mesh, sharded_head, fused_first):
     model = fused(plain) if fused_first else copy.deepcopy(plain)
     for module in [*model.model.layers, *[model.lm_head] * sharded_head, model]:
         fully_shard(module, mesh=mesh)
-    fuse_loss(model, False)
+    fuse_loss(model, ("lm_head",), False)
     for _ in range(2):
         assert_trains_alike(model, plain, bypassed=not sharded_head, **batch())
 
@@ -212,18 +244,57 @@ def test_a_dtensor_weight_is_left_to_the_head(mesh):
         model(**batch())
 
 
-def test_only_known_forwards_are_found():
-    class Inherits(transformers.LlamaForCausalLM):
-        pass
+def test_a_subclass_may_call_the_forward_that_it_overrides():
+    class Penalized(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            self.calls = getattr(self, "calls", 0) + 1
+            output = super().forward(input_ids, labels=labels)
+            output.loss = output.loss + self.model.norm.weight.square().mean()
+            return output
 
-    class LlamaForCausalLM(Inherits):
-        def forward(self, *args, **kwargs):
-            return super().forward(*args, **kwargs).logits
+    plain = Penalized(build().config)
+    assert_trains_alike(model := fused(plain), plain, **batch())
+    assert model.calls == 1
 
-    wrapped = build()
-    wrapped.forward = torch.no_grad()(wrapped.forward)
-    heir = Inherits(wrapped.config)
-    assert find_causal_models(nn.ModuleList([heir, wrapped])) == [heir] and not isinstance(heir, FusedLossPatch)
-    for model in (nn.Linear(2, 2), heir.model, LlamaForCausalLM(heir.config), wrapped, build("granite")):
-        with pytest.raises(ValueError, match=f"fused_loss needs .* got {type(model).__name__}"):
-            find_causal_models(model)
+
+def test_a_model_that_cannot_fuse_is_told_why():
+    wrapped, penalized = build(), build()
+    wrapped.forward, penalized.loss_function = torch.no_grad()(wrapped.forward), loss_with_a_penalty
+    for model, reason in (
+        (nn.Linear(2, 2), "no example_inputs were given"),
+        (build().model, "it has no output head"),
+        (wrapped, "its forward has been replaced"),
+        (penalized, "is changed or read on the way"),
+    ):
+        with pytest.raises(ValueError, match=f"fused_loss needs .* got a {type(model).__name__}, and .*{reason}"):
+            convert(model, fused_loss=True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_evaluations_logits_are_computed_when_they_are_read(real_device, mode):
+    plain, inputs = build("gemma2", real_device), batch(real_device)
+    model = fused(plain)
+    with mode(), torch.autocast(real_device.type, torch.bfloat16):
+        found, stale, expected = model(**inputs).logits, model(**inputs).logits, plain(**inputs).logits
+    with Recorder() as recorder:
+        wide = found.float()
+        assert (found.shape, found.dtype, wide.dtype) == (expected.shape, expected.dtype, torch.float32)
+    assert not recorder.calls
+    assert_same([found.detach(), torch.cat([wide, wide])], [expected, torch.cat([expected, expected]).float()])
+    with torch.no_grad():
+        model.lm_head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="Read them sooner"):
+        stale.argmax(-1)
+
+
+def test_a_trainer_predicts_and_evaluates(tmp_path):
+    plain, rows = build(), [{name: value[0] for name, value in batch().items()} for _ in range(3)]
+    options = transformers.TrainingArguments(tmp_path, use_cpu=True, bf16=True, report_to=[], disable_tqdm=True)
+    found, expected = (transformers.Trainer(model, options) for model in (fused(plain), plain))
+    assert_same(*(torch.as_tensor(trainer.predict(rows).predictions) for trainer in (found, expected)))
+    with Recorder() as recorder:
+        loss = found.evaluate(rows)["eval_loss"]
+    assert loss == pytest.approx(expected.evaluate(rows)["eval_loss"], rel=1e-3)
+    assert not [
+        op for op, args in recorder.calls if op.namespace == "aten" and "mm" in str(op) and 50 in args[-1].shape
+    ]

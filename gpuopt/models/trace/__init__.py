@@ -1,0 +1,1 @@
+"""Recording what a forward does, on a copy of the model that holds no weights."""

@@ -1,0 +1,102 @@
+"""Telling a model's output heads and routers by what becomes of their outputs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gpuopt.models import discover, hf
+from gpuopt.models.trace.inputs import runs_of
+from gpuopt.models.trace.twin import Inputs, Twin
+from gpuopt.runtime.compat import tree_leaves
+
+Tensor = torch.Tensor
+_MIXES = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_grouped_mm")
+_CHOOSES = ("topk", "sort", "argmax", "max", "multinomial")
+
+
+class Roles(NamedTuple):
+    heads: list[nn.Module]
+    routers: set[nn.Module]
+    is_guess: bool  # the head is only the last Linear
+
+
+class _Origins:
+    """Follows each Linear's output until a product mixes it with others or it is added to a residual."""
+
+    def __init__(self, linears: discover.Linears) -> None:
+        self.linears, self.called, self.routers = linears, set[nn.Module](), set[nn.Module]()
+        self.found: dict[int, tuple[Tensor, frozenset[nn.Module]]] = {}  # of each tensor that follows from an input
+
+    def of(self, values: Any) -> frozenset[nn.Module]:
+        return frozenset().union(*(self.found[id(x)][1] for x in tree_leaves(values) if id(x) in self.found))
+
+    def mark(self, values: Any, origins: frozenset[nn.Module]) -> None:
+        self.found |= {id(x): (x, origins) for x in tree_leaves(values) if isinstance(x, Tensor)}
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.mark([x for x in tree_leaves((args, kwargs)) if id(x) not in self.found], frozenset())
+        output = forward(*args, **kwargs)
+        if module in self.linears:
+            self.called.add(module)
+            self.mark(output, frozenset({module}))
+        return output
+
+    def watch(self, op: Any, tensors: list[Tensor], result: Any) -> None:
+        name, origins = op.overloadpacket.__name__, self.of(tensors)
+        followed = [x for x in tensors if id(x) in self.found]
+        if not followed:
+            return
+        if name in _CHOOSES and (name != "max" or isinstance(result, tuple)):
+            self.routers |= origins
+        if name == "mul" and len(followed) == 2 and result.dim() > 1 and result.shape[-1] > 1:
+            gates = self.of([x for x in followed if x.shape[-1:] == (1,)])  # one number that weighs a whole token
+            self.routers |= {gate for gate in gates if discover.features_of(gate)[1] == 1}
+        is_residual = (
+            name in ("add", "add_") and result.dim() > 1 and sum(x.shape == result.shape for x in followed) == 2
+        )
+        mixes = name in _MIXES or "attention" in name or name.startswith("index_add")
+        self.mark(result, frozenset() if mixes or is_residual else origins)
+
+
+def find_roles(model: nn.Module, linears: discover.Linears, inputs: Inputs | None = None, named: Any = None) -> Roles:
+    """Heads are those `named`; else recorded, if a recording covers the model; else `discover.guess_heads`'s.
+
+    Raises:
+        ValueError: `inputs` are given, and the forward fails on them before it calls any Linear.
+    """
+    origins, heads, covered = _Origins(linears), set(hf.declared_heads(model)), set[nn.Module]()
+    for part, example in runs_of(model, inputs).items():
+        output, error = Twin(origins.call, origins.watch).run(part, example)
+        if error is None:
+            heads |= origins.of(hf.final_outputs(output))
+            covered |= set(part.modules())
+        elif inputs is not None and not origins.called:
+            raise ValueError(
+                f"example_inputs must be arguments of the model's forward, which raised {error!r}"
+            ) from error
+    candidates = [linear for linear, names in linears.items() if not hf.is_adapter(names)]
+    if named is not None:
+        matched = discover.match_patterns("head", named, model, linears)
+        found, is_guess = [linear for linear in candidates if linear in matched], False
+    elif len(candidates) > 1 and covered.issuperset(candidates):
+        found, is_guess = [linear for linear in candidates if linear in heads], False
+    else:
+        found, is_guess = discover.guess_heads(model, candidates)
+    return Roles(found, origins.routers - set(found), is_guess)
+
+
+def sensitive_layers(
+    model: nn.Module, linears: discover.Linears, roles: Roles, include: Any, include_head: bool, verb: str
+) -> dict[nn.Module, str]:
+    """The layers that stay in high precision unless they are asked for, each with its reason."""
+    reasons = dict.fromkeys(
+        hf.kept_in_float32(model) & linears.keys(), f"the model keeps it in float32 (include= {verb} it)"
+    )
+    reasons |= dict.fromkeys(roles.routers, f"a router (include= {verb} it)")
+    asked = discover.match_patterns("include", include, model, linears)
+    reasons = {layer: reason for layer, reason in reasons.items() if layer not in asked}
+    return reasons | (
+        {} if include_head else dict.fromkeys(roles.heads, f"the output head (include_head=True {verb} it)")
+    )

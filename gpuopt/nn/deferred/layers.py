@@ -1,0 +1,194 @@
+"""The deferred values on the way from a module's input, through a norm, to projections or to a whole MLP."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gpuopt.nn.deferred.rotary import Heads
+from gpuopt.nn.deferred.scope import Scope
+from gpuopt.nn.deferred.source import Normed, Source, is_last, norm_of
+from gpuopt.nn.deferred.value import VIEWS, Deferred, resolve
+from gpuopt.ops.activation.function import APPROXIMATIONS, gelu, swiglu
+from gpuopt.ops.activation.reference import ACTIVATIONS
+from gpuopt.runtime.checks import is_local_float
+
+Tensor = torch.Tensor
+_ABSENT = object()
+
+
+class Tracked(Source):
+    """A module's input, or what it has been added to or viewed as. It may be a deferred norm of the caller's."""
+
+    def __init__(self, scope: Scope, given: Any) -> None:
+        super().__init__(scope)
+        self.outer: Source | None = given if isinstance(given, Source) else None  # if its norm is still to compute
+        if self.outer is None:
+            self.keep(given)
+        self.is_free = self.outer is None
+
+    def compute(self) -> Tensor:
+        assert self.outer is not None
+        return self.outer.value()
+
+    def real(self, writes: bool = False) -> Tensor:
+        made = super().real(writes)
+        return made if self.outer is None else self.outer.real(writes)
+
+    def is_open(self) -> bool:
+        return super().is_open() and (self.outer is None or self.outer.is_open())
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        return self.outer.sizes() if self.outer is not None else (self.made.shape, self.made.dtype)  # type: ignore[union-attr]
+
+    def operands(self) -> tuple[Tensor, Any]:
+        return super().operands() if self.outer is None or self.before is not None else self.outer.operands()
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in ("add", "add_") and len(args) == 2 and not kwargs and self.is_free:
+            first, second = args
+            if all([isinstance(x, (Tensor, Deferred)) for x in args]):
+                first = first.real(name == "add_") if isinstance(first, Deferred) else first
+                second = second.real() if isinstance(second, Deferred) else second
+                return self.follow("add", first + second if name == "add" else first.add_(second))
+        if name in VIEWS and args[0] is self and self.is_free:
+            return self.follow("view", getattr(self.real(), name)(*args[1:], **kwargs))
+        if name == "layer_norm" and args[0] is self and self.is_free:
+            return self.follow("layer_norm", F.layer_norm(self.real(), *args[1:], **kwargs))
+        return super().take(name, args, kwargs)
+
+    def follow(self, name: str, result: Tensor) -> Any:
+        fits = is_local_float(result) and result.device == self.device
+        return self.derive(name, Tracked(self.scope, result)) if fits else result
+
+    def project(self, layer: Any) -> Any:
+        return self.derive("linear", Projected(self, layer))
+
+    def normalize(self, form: Any) -> Any:
+        return self.derive("norm", TrackedNorm(self, form))
+
+
+class TrackedNorm(Normed):
+    def project(self, layer: Any) -> Any:
+        return self.derive("linear", Projected(self, layer))
+
+
+class Projected(Deferred):
+    """A layer's output, or one `half` of it."""
+
+    def __init__(self, source: Source, layer: Any, whole: "Projected | None" = None, half: int = 0) -> None:
+        super().__init__(source.scope)
+        self.source, self.layer, self.whole, self.half = source, layer, whole, half
+        self.halves: Sequence[Tensor] = ()
+
+    def compute(self) -> Tensor:
+        if self.whole is None:
+            return self.source.output(self.layer)
+        if not self.whole.halves:  # cut together, so that autograd joins their gradients in one copy
+            self.whole.halves = self.whole.value().chunk(2, -1)
+        return self.whole.halves[self.half]
+
+    def real(self, writes: bool = False) -> Tensor:
+        return super().real(writes) if self.whole is None else self.whole.real(writes).chunk(2, -1)[self.half]
+
+    def is_open(self) -> bool:
+        return super().is_open() if self.whole is None else self.whole.is_open()
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        shape, dtype = self.source.sizes()
+        width = self.layer._matrix().shape[0] // (1 if self.whole is None else 2)
+        return shape[:-1] + (width,), self.scope.autocast or dtype
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args[0] is not self:
+            return None
+        if name in ("silu", "relu", "gelu") and len(args) == 1 and not kwargs.get("inplace"):
+            kind = APPROXIMATIONS.get(kwargs.get("approximate", "none")) if name == "gelu" else name
+            return None if kind is None else self.derive("activation", Activated(self, kind, None))
+        if self.whole is None and self._is_halved(name, [*args[1:], *kwargs.values()], list(kwargs)):
+            return tuple([self.derive("half", Projected(self.source, self.layer, self, half)) for half in (0, 1)])
+        if name in (*VIEWS, "getitem", "chunk", "split", "unbind") or norm_of(name, args, kwargs) is not None:
+            return (heads := Heads.like(self)).take(name, (heads, *args[1:]), kwargs)
+        return None
+
+    def _is_halved(self, name: str, values: list[Any], keywords: list[str]) -> bool:
+        if name not in ("chunk", "split") or len(values) != 2 or keywords[-1:] not in ([], ["dim"]):
+            return False
+        width = self.shape[-1]
+        return is_last(values[1], self.ndim) and width % 2 == 0 and values[0] == (2 if name == "chunk" else width // 2)
+
+    def normalize(self, form: Any) -> Any:
+        return Heads.like(self).normalize(form)
+
+
+class Activated(Deferred):
+    """The activation of one projection, times any other of the same input."""
+
+    def __init__(self, gate: Projected, kind: str, up: Projected | None, ungated: "Activated | None" = None) -> None:
+        super().__init__(gate.scope)
+        self.gate, self.kind, self.up, self.ungated = gate, kind, up, ungated
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        return self.gate.sizes()
+
+    def compute(self) -> Tensor:
+        gate, up = self.gate.value(), None if self.up is None else self.up.value()
+        if up is not None and is_local_float(gate) and is_local_float(up) and gate.dtype == up.dtype:
+            return swiglu(gate, up, activation=self.kind)
+        if self.kind.startswith("gelu") and is_local_float(gate):
+            result = gelu(gate, "none" if self.kind == "gelu" else "tanh")
+        else:
+            result = ACTIVATIONS[self.kind][0](gate)
+        return result if up is None else result * up
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name != "mul" or len(args) != 2 or kwargs or self.up is not None:
+            return None
+        up = args[1] if args[0] is self else args[0]
+        if (
+            isinstance(up, Projected)
+            and up.source is self.gate.source
+            and up.shape == self.shape
+            and up is not self.gate
+        ):
+            return self.derive("gate", Activated(self.gate, self.kind, up, self))
+        return None
+
+    def project(self, layer: nn.Module) -> Tensor:
+        parts: Sequence[Projected] = [self.gate] if self.up is None else [self.gate, self.up]
+        self.scope.note("mlp", self, parts, layer)
+        if self.made is None and all([part.made is None for part in parts]):
+            halves = [None if part.whole is None else part.half for part in parts]
+            outputs = self.gate.source.run([*[part.layer for part in parts], layer], self.kind, halves)
+            if outputs is not None:
+                return outputs[0]
+        return layer._multiply(self.value())  # type: ignore[operator]
+
+
+def track(
+    enter: Callable[[torch.device], Scope],
+    arguments: Sequence[tuple[str, int]],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments with these ones tracked. `enter` makes the scope, on the device of the first."""
+    positional, keywords, scope = list(args), dict(kwargs), None
+    seen: list[tuple[Any, Any]] = []
+    for name, position in arguments:
+        is_positional = 0 <= position < len(args)
+        given = value = args[position] if is_positional else kwargs.get(name, _ABSENT)
+        if isinstance(given, Deferred) and not (isinstance(given, Source) and given.is_open() and not given.is_free):
+            value = given.real()
+        if earlier := [tracked for other, tracked in seen if other is given]:
+            value = earlier[0]
+        elif isinstance(value, Source) or (is_local_float(value) and value.dim() > 0):
+            scope = scope or enter(value.device)
+            value = Tracked(scope, value).enter(name) if value.device == scope.device else resolve(value)
+        seen.append((given, value))
+        if is_positional:
+            positional[position] = value
+        elif given is not _ABSENT:
+            keywords[name] = value
+    return positional, keywords

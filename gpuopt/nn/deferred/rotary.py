@@ -1,0 +1,232 @@
+"""The deferred values on the way from a projection to `x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin`."""
+
+from typing import Any
+
+import torch
+
+from gpuopt.nn.deferred.scope import Scope
+from gpuopt.nn.deferred.source import Form, apply_norm, is_last, norm_of
+from gpuopt.nn.deferred.value import VIEWS, Deferred, Held, resolve
+from gpuopt.ops.rotary.function import find_misfit, rotated
+from gpuopt.ops.rotary.reference import HeadNorm
+from gpuopt.runtime.checks import is_local_float
+from gpuopt.runtime.compat import compiles_a_subgraph
+
+Tensor = torch.Tensor
+
+
+class Heads(Deferred):
+    """A view of a projection's output."""
+
+    is_free = True
+
+    def __init__(self, scope: Scope, x: Tensor | None) -> None:
+        super().__init__(scope)
+        if x is not None:
+            self.keep(x)
+
+    @staticmethod
+    def like(value: Deferred) -> "Heads":
+        """The value, computed. It goes on counting that one's steps."""
+        heads = Heads(value.scope, value.value())
+        heads.key, heads.taken = value.key, value.taken
+        return heads
+
+    def operands(self) -> tuple[Tensor, Form | None]:
+        """A tensor, and any norm of it that has not been computed."""
+        return self.value(), None
+
+    def normalize(self, form: Form) -> Any:
+        return self.derive("norm", NormedHeads(self, form, None))
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "mul":
+            return _term(self, self, args, kwargs)
+        if args[0] is not self:
+            return None
+        if (form := norm_of(name, args, kwargs)) is not None:
+            return self.normalize(form)
+        if name == "getitem" and (half := self._half(args[1])) is not None:
+            return self.derive("half", Half(self, half))
+        values = [*args[1:], *kwargs.values()]
+        if (
+            name == "chunk"
+            and len(values) == 2
+            and values[0] == 2
+            and is_last(values[1], self.ndim)
+            and self._can_halve()
+        ):
+            return tuple([self.derive("half", Half(self, half)) for half in (0, 1)])
+        if name not in (*VIEWS, "getitem", "chunk", "split", "unbind"):
+            return None
+        x = self.real()
+        views = x[resolve(args[1])] if name == "getitem" else getattr(x, name)(*args[1:], **kwargs)
+        if isinstance(views, Tensor):
+            return self._view(views)
+        return tuple([self._view(view) for view in views])
+
+    def _view(self, view: Tensor) -> Any:
+        return self.derive("view", Heads(self.scope, view)) if is_local_float(view) else view
+
+    def _can_halve(self) -> bool:
+        """A half goes to `torch.cat`, where a compiled subgraph could not see that it is deferred."""
+        if torch.compiler.is_compiling() and compiles_a_subgraph():
+            return False
+        return self.ndim > 0 and self.shape[-1] % 2 == 0
+
+    def _half(self, index: Any) -> int | None:
+        if not (isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice)):
+            return None
+        start, stop, stride = index[1].start, index[1].stop, index[1].step
+        if stride is not None or not self._can_halve() or any([isinstance(end, Tensor) for end in (start, stop)]):
+            return None
+        half = self.shape[-1] // 2
+        return 0 if start is None and stop == half else 1 if stop is None and start == half else None
+
+
+class NormedHeads(Heads):
+    """The norm of each head of the `parent`. With `dims` and no `form`, the parent is that norm, and is transposed."""
+
+    is_free = False
+
+    def __init__(self, parent: Heads, form: Form | None, dims: list[int] | None) -> None:
+        super().__init__(parent.scope, None)
+        self.parent, self.form, self.dims = parent, form, dims or []
+
+    def compute(self) -> Tensor:
+        return (
+            self.parent.value().transpose(*self.dims)
+            if self.form is None
+            else apply_norm(self.parent.value(), self.form)
+        )
+
+    def real(self, writes: bool = False) -> Tensor:
+        return self.parent.real(writes).transpose(*self.dims) if self.form is None else super().real(writes)
+
+    def is_open(self) -> bool:
+        return self.parent.is_open() if self.form is None else super().is_open()
+
+    def operands(self) -> tuple[Tensor, Form | None]:
+        if self.form is None:
+            x, form = self.parent.operands()
+            return x.transpose(*self.dims), form
+        return (self.parent.value(), self.form) if self.made is None else (self.value(), None)
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        shape, dtype = self.parent.sizes()
+        if self.form is not None:
+            return shape, self.form[1].dtype
+        sizes = list(shape)
+        sizes[self.dims[0]], sizes[self.dims[1]] = shape[self.dims[1]], shape[self.dims[0]]
+        return torch.Size(sizes), dtype
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dims = [*args[1:], *kwargs.values()]
+        leading = [dim for dim in dims if isinstance(dim, int) and -self.ndim <= dim < self.ndim - 1 and dim != -1]
+        if name == "transpose" and len(dims) == len(leading) == 2:
+            return self.derive("view", NormedHeads(self, None, dims))
+        return super().take(name, args, kwargs)
+
+
+class Half(Deferred):
+    """The first or the second half of each head. It may be the part of a head that is rotated."""
+
+    def __init__(self, heads: Heads, half: int) -> None:
+        super().__init__(heads.scope)
+        self.heads, self.half = heads, half
+        self.part: Heads | None = None
+
+    def compute(self) -> Tensor:
+        width = self.shape[-1]
+        return self.heads.value().narrow(-1, self.half * width, width)
+
+    def real(self, writes: bool = False) -> Tensor:
+        width = self.shape[-1]
+        return self.heads.real(writes).narrow(-1, self.half * width, width)
+
+    def is_open(self) -> bool:
+        return self.heads.is_open()
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        shape, dtype = self.heads.sizes()
+        return shape[:-1] + (shape[-1] // 2,), dtype
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "neg":
+            return self.derive("neg", Negated(self)) if self.half == 1 and not kwargs else None
+        if name not in ("mul", "getitem", "chunk"):
+            return None
+        if self.part is None:
+            self.part = Heads.like(self)
+        return self.part.take(name, tuple([self.part if each is self else each for each in args]), kwargs)
+
+
+class Negated(Deferred):
+    def __init__(self, half: Half) -> None:
+        super().__init__(half.scope)
+        self.half = half
+
+    def compute(self) -> Tensor:
+        return -self.half.value()
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values, heads = [*args[1:], *kwargs.values()], self.half.heads
+        if name != "cat" or len(args[0]) != 2 or len(values) != 1 or not is_last(values[0], heads.ndim):
+            return None
+        first, second = args[0]
+        if first is self and isinstance(second, Half) and second.heads is heads and second.half == 0:
+            return self.derive("cat", Turned(self, second))
+        return None
+
+
+class Turned(Deferred):
+    def __init__(self, first: Negated, second: Half) -> None:
+        super().__init__(first.scope)
+        self.first, self.second = first, second
+
+    def compute(self) -> Tensor:
+        return torch.cat((self.first.value(), self.second.value()), -1)
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _term(self, self.second.heads, args, kwargs) if name == "mul" else None
+
+
+def _term(value: Deferred, heads: Heads, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tables = [each for each in args if each is not value]
+    if kwargs or len(args) != 2 or len(tables) != 1:
+        return None
+    table = tables[0].real() if isinstance(tables[0], Deferred) and tables[0].is_free else tables[0]
+    return (
+        value.derive("mul", Term(value, heads, table))
+        if is_local_float(table) and table.device == heads.device
+        else None
+    )
+
+
+class Term(Deferred):
+    """The heads times their cosines, or the turned heads times their sines."""
+
+    def __init__(self, factor: Deferred, heads: Heads, table: Tensor) -> None:
+        super().__init__(factor.scope)
+        self.factor, self.heads, self.table = factor, heads, Held(factor.scope, table)
+
+    def compute(self) -> Tensor:
+        return self.factor.value() * self.table.value()
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name != "add" or kwargs or len(args) != 2 or not all([isinstance(each, Term) for each in args]):
+            return None
+        straight, turned = args if isinstance(args[1].factor, Turned) else args[::-1]
+        if straight.heads is not turned.heads or isinstance(straight.factor, Turned) == isinstance(
+            turned.factor, Turned
+        ):
+            return None
+        (x, form), cos, sin = self.heads.operands(), straight.table.value(), turned.table.value()
+        if form is not None and form[0] is None:
+            x, form = self.heads.value(), None
+        if find_misfit("x", x, cos, sin) is not None:
+            return None
+        self.scope.note("rotary", [straight, turned, turned.factor.second], form is not None)
+        if form is None:
+            return rotated(x, cos, sin, None, HeadNorm(x.dtype, 0.0, 0.0, False))
+        return rotated(x, cos, sin, form[0], HeadNorm(*form[1]))

@@ -1,0 +1,113 @@
+"""The deferred values that layers can read in a fused node: a tensor, or its RMSNorm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuopt.nn.deferred.scope import Scope
+from gpuopt.nn.deferred.value import Deferred
+from gpuopt.nn.observers import is_unobserved
+from gpuopt.ops.norm.function import DEFAULT_EPS, result_dtype, rms_norm
+from gpuopt.quant.cast.request import Norm
+from gpuopt.quant.linear.function import try_fused
+from gpuopt.quant.linear.node import Projection
+from gpuopt.runtime.checks import is_local_float
+
+Tensor = torch.Tensor
+Form = tuple[Tensor | None, Norm]  # a norm's weight and options
+
+
+def is_last(dim: Any, ndim: int) -> bool:
+    return isinstance(dim, int) and dim in (-1, ndim - 1)
+
+
+def norm_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form | None:
+    """The form of a call of `F.rms_norm`, if a kernel does the same."""
+    if name != "rms_norm" or not isinstance(args[0], Deferred):
+        return None
+    x, given = args[0], dict(zip(("normalized_shape", "weight", "eps"), args[1:], strict=False), **kwargs)
+    weight, eps = given.get("weight"), given.get("eps")
+    if not isinstance(given["normalized_shape"], (tuple, list)) or tuple(given["normalized_shape"]) != x.shape[-1:]:
+        return None
+    dtype = result_dtype(x, x.dtype, weight, False)  # type: ignore[arg-type]
+    form = weight, Norm(dtype, DEFAULT_EPS if eps is None else float(eps), 0.0, False)
+    return form if fits(x, form) else None
+
+
+def _half(layer: Projection, half: int | None, parts: dict[int, Any], index: int) -> Projection:
+    """Of a packed layer. Its halves are cut together, so that autograd joins their gradients in one copy."""
+    if half is None:
+        return layer
+    if index not in parts:
+        parts[index] = layer.weight.chunk(2), (None, None) if layer.bias is None else layer.bias.chunk(2)
+    return Projection(parts[index][0][half], parts[index][1][half], layer.recipe, layer.sharded, None, layer.computed)
+
+
+class Source(Deferred):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.early: list[tuple[Any, Tensor]] = []  # layers that have run with another, and their outputs
+
+    def operands(self) -> tuple[Tensor, Form | None]:
+        """A tensor, and any norm of it that has not been computed."""
+        return self.value(), None
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        form = norm_of(name, args, kwargs)
+        return None if form is None else self.normalize(form)
+
+    def run(
+        self, layers: Sequence[Any], activation: str | None = None, halves: Sequence[int | None] = ()
+    ) -> Sequence[Tensor] | None:
+        """The outputs of one node, or None if the layers do not allow it. An MLP may take `halves` of its first."""
+        if not all([hasattr(layer, "_projection") and layer._is_stock() and is_unobserved(layer) for layer in layers]):
+            return None
+        projections, parts = [layer._projection() for layer in layers], {}  # type: tuple[list[Any], dict[int, Any]]
+        for index, half in enumerate(halves):
+            projections[index] = _half(projections[index], half, parts, 0 if layers[index] is layers[0] else index)
+        x, form = self.operands()
+        outputs = None if form is None else try_fused(x, projections, activation, form)
+        return try_fused(self.value(), projections, activation) if outputs is None else outputs
+
+    def output(self, layer: Any) -> Tensor:
+        """A layer's. The others of its group run with it, and their outputs wait for their calls."""
+        self.scope.note("read", self, layer)
+        for index, (other, output) in enumerate(self.early):
+            if other is layer:
+                self.early = self.early[:index] + self.early[index + 1 :]
+                return output
+        layers = self.scope.group(self.key, layer)
+        outputs = self.run(layers)
+        if outputs is None:
+            return layer._multiply(self.value())
+        self.early = self.early + [pair for pair in zip(layers, outputs, strict=True) if pair[0] is not layer]
+        return next(iter([output for other, output in zip(layers, outputs, strict=True) if other is layer]))
+
+
+class Normed(Source):
+    def __init__(self, parent: Deferred, form: Form) -> None:
+        super().__init__(parent.scope)
+        self.parent, self.form = parent, form
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        return self.parent.shape, self.form[1].dtype
+
+    def operands(self) -> tuple[Tensor, Form | None]:
+        return (self.parent.value(), self.form) if self.made is None else (self.value(), None)
+
+    def compute(self) -> Tensor:
+        return apply_norm(self.parent.value(), self.form)
+
+
+def apply_norm(x: Tensor, form: Form) -> Tensor:
+    weight, norm = form
+    y = rms_norm(x, x.shape[-1:], weight, norm.eps, round_before_weight=norm.round_first, weight_offset=norm.offset)
+    return y if y.dtype == norm.dtype else y.to(norm.dtype)  # autocast may have asked for float32
+
+
+def fits(x: Deferred, form: Form | None) -> bool:
+    """Whether the kernels take this norm of x."""
+    if form is None or form[0] is None:
+        return form is not None
+    return is_local_float(form[0]) and form[0].device == x.device and form[0].shape == x.shape[-1:]

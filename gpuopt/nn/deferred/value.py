@@ -1,0 +1,288 @@
+"""`Deferred`: the base of the deferred values, which gives every use that they do not know the real one."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gpuopt.nn.deferred.scope import Scope
+from gpuopt.runtime import compat
+
+Tensor = torch.Tensor
+VIEWS = ("view", "reshape", "transpose", "permute", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous")
+_OPERATORS = {
+    **{f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")},
+    **{"__neg__": "neg", "__getitem__": "getitem", "__truediv__": "div", "__iadd__": "add_", "__setitem__": "set_"},
+    **{f"__i{name}__": f"{name}_" for name in ("sub", "mul", "truediv", "pow")},
+}
+_OTHER_OPERATORS = (
+    "sub rsub rtruediv pow rpow matmul rmatmul floordiv mod pos abs eq ne lt le gt ge len iter bool float"
+)
+_METHODS = (*VIEWS, "chunk", "split", "unbind", "to", "float", "type_as", "add", "mul", "div", "neg", "relu", "tanh")
+_SYNONYMS = {"multiply": "mul", "concat": "cat", "true_divide": "div", "negative": "neg"}
+
+
+class Deferred:
+    """A tensor that has not been computed, or whose uses are being followed. It is not a `torch.Tensor`."""
+
+    key = ""
+    is_nested = False
+    is_free = False  # the real value exists already
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.taken = scope, {}  # type: tuple[Scope, dict[str, int]]
+        self.made: Tensor | None = None
+        self.before: Tensor | None = None  # a copy from before the forward wrote to the real value
+        self.is_out = False  # the forward has the real value
+        self.version: tuple[Tensor, int] | None = None
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of the op with this name, which has this value among its arguments. None if it is not known."""
+        return None
+
+    def project(self, layer: Any) -> Any:
+        """The output of a converted layer."""
+        return layer._multiply(self.real())
+
+    def normalize(self, form: Any) -> Any:
+        """The result of an RMSNorm with this weight and these options, or None to leave that to the norm."""
+        return None
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        value = self.value() if self.made is None else self.made
+        return value.shape, value.dtype
+
+    def value(self) -> Tensor:
+        """What this was when it was made, for the values that were made from it."""
+        if self.before is not None:
+            return self.before
+        if self.made is None:
+            with contextlib.nullcontext() if self.scope.is_as_entered() else _as_entered(self.scope):
+                self.keep(self.compute())
+        elif self.has_changed():
+            raise RuntimeError(
+                f"{type(self.scope.module).__name__}.forward changed a tensor, through another that shares its memory, "
+                "before a fused node had read it; convert with fuse=False, or with example_inputs that do this"
+            )
+        assert self.made is not None
+        return self.made
+
+    def keep(self, made: Tensor) -> None:
+        self.made = made
+        if not (torch.compiler.is_compiling() or made.is_inference()):
+            self.version = made, made._version
+
+    def has_changed(self) -> bool:
+        return self.version is not None and self.version[0]._version != self.version[1]
+
+    def real(self, writes: bool = False) -> Tensor:
+        """For the forward, which may go on to change it."""
+        if not self.scope.is_as_entered():
+            self.scope.note("elsewhere", self)
+            _refuse_hidden_use(self.scope)
+        made = self.value() if self.made is None else self.made
+        if writes and self.before is None and self.taken:
+            self.before = self.value().clone()
+        self.is_out = self.is_out or writes or not self.is_free
+        self.scope.note("needed", self)
+        return made
+
+    def is_open(self) -> bool:
+        """Whether a step from here can be deferred."""
+        return not self.is_out and self.scope.is_as_entered() and not self.has_changed()
+
+    def derive(self, name: str, value: "Deferred") -> Any:
+        """The value that a step has made of this one, or else its real value."""
+        count = self.taken.get(name, 0)
+        self.taken[name] = count + 1
+        return value.enter(f"{self.key}/{name}{count}")
+
+    def enter(self, key: str) -> Any:
+        self.key = key
+        step = self.scope.step(key)
+        self.scope.note("made", self)
+        if step is None:
+            return self.real()
+        if step.is_needed:
+            self.value()
+        return self
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.sizes()[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.sizes()[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.scope.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return getattr(self.real(name.endswith("_") or name == "data"), name)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return repr(self.real())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.real().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = _OPERATORS.get(name) or _SYNONYMS.get(name) or name
+        result = step(name, tuple(args), kwargs)
+        if result is not None:
+            return result
+        args, kwargs = _real_arguments(name, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class Held(Deferred):
+    """A real tensor that a deferred value will read."""
+
+    is_free = True
+
+    def __init__(self, scope: Scope, x: Tensor) -> None:
+        super().__init__(scope)
+        self.keep(x)
+
+
+class InTuples(torch.overrides.TorchFunctionMode):
+    """For the compiler, which does not look for deferred values in a tuple, as `torch.cat` is given them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        values = args[0] if args and isinstance(args[0], (tuple, list)) else args
+        if any([isinstance(value, Deferred) for value in values]):
+            return Deferred.__torch_function__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the first deferred argument that knows this op makes of it, or None."""
+    values = args[0] if args and isinstance(args[0], (tuple, list)) else args[:2]
+    values = [value for value in values if isinstance(value, Deferred)]
+    if not all([value.is_open() for value in values]):
+        return None
+    for value in values:
+        if value is args[0] and _is_identity(name, args, kwargs):
+            return value
+        result = value.take(name, args, kwargs)
+        if result is not None:
+            return result
+    return None
+
+
+def _is_identity(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether PyTorch would return the first argument as it is."""
+    x, others = args[0], [*args[1:], *[value for key, value in kwargs.items() if key != "non_blocking"]]
+    if name == "dropout":
+        return kwargs.get("p") == 0 or kwargs.get("training") is False
+    if name == "float":
+        return not others and x.dtype == torch.float32
+    if name == "type_as" and isinstance(others[0], Tensor):
+        others = [others[0].dtype, others[0].device]
+    if name not in ("to", "type_as"):
+        return False
+    for other in others:
+        if isinstance(other, (str, int)) and not isinstance(other, bool):
+            other = torch.device(other)
+        if not (
+            other == x.dtype
+            if isinstance(other, torch.dtype)
+            else isinstance(other, torch.device) and other == x.device
+        ):
+            return False
+    return True
+
+
+def _real_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if (
+        args
+        and isinstance(args[0], Deferred)
+        and ((name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"))
+    ):
+        args[0].real(True)
+    if isinstance(kwargs.get("out"), Deferred):
+        kwargs["out"].real(True)
+    return resolve(args), resolve(kwargs)
+
+
+def resolve(value: Any, real: Callable[[Any], Any] | None = None) -> Any:
+    """With real values in place of any deferred ones, through tuples, lists and dicts. The last two are changed."""
+    if isinstance(value, Deferred):
+        return value.real() if real is None else real(value)
+    if not isinstance(value, (tuple, list, dict)):
+        return value
+    items = list(value.items() if isinstance(value, dict) else enumerate(value))
+    found = [resolve(item, real) if isinstance(item, (Deferred, tuple, list, dict)) else item for _, item in items]
+    changed = [
+        (key, new)
+        for (key, old), new in zip(items, found, strict=True)
+        if isinstance(old, Deferred) or (isinstance(old, tuple) and old is not new)
+    ]
+    if isinstance(value, tuple):
+        return value if not changed else type(value)(*found) if hasattr(value, "_fields") else tuple(found)
+    for key, new in changed:
+        value[key] = new
+    return value
+
+
+def _method(attribute: str, name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        result = step(name, (args[0], self) if reflected else (self, *args), kwargs)
+        if result is not None:
+            return result
+        args, kwargs = _real_arguments(name, (self, *args), kwargs)
+        return getattr(args[0], attribute)(*args[1:], **kwargs)
+
+    return method
+
+
+for _attribute, _name in _OPERATORS.items():
+    setattr(Deferred, _attribute, _method(_attribute, _name, _attribute.startswith("__r")))
+for _name in (*_METHODS, *(f"__{name}__" for name in _OTHER_OPERATORS.split())):
+    setattr(Deferred, _name, _method(_name, _name))
+
+
+@contextlib.contextmanager
+def _as_entered(scope: Scope) -> Iterator[None]:
+    """A checkpoint that began since will find the value made when it repeats, and so must not have saved for it."""
+    kind, hooks = "cpu" if scope.kind == "meta" else scope.kind, scope.hooks or (Tensor.detach, lambda x: x)
+    is_hooked = compat.saved_tensors_hooks() != scope.hooks
+    with (
+        torch.set_grad_enabled(scope.grad),
+        torch.autocast(kind, scope.autocast, scope.autocast is not None),
+        torch.autograd.graph.saved_tensors_hooks(*hooks) if is_hooked else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _refuse_hidden_use(scope: Scope) -> None:
+    """A custom Function has not seen a tensor among its inputs, so it would give this value no gradient."""
+    if scope.grad and not torch.compiler.is_compiling() and compat.is_in_function():
+        raise RuntimeError(
+            f"{type(scope.module).__name__}.forward gave a tensor that gpuopt defers to an autograd.Function or a "
+            "reentrant checkpoint, which it did not do when it was converted; call gpuopt.revert and convert it again, "
+            "or convert with fuse=False"
+        )
