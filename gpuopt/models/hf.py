@@ -1,6 +1,7 @@
 """The special cases for transformers, PEFT and accelerate. Their classes go by name, so none of them is imported."""
 
 import contextlib
+import dataclasses
 import inspect
 import logging
 import sys
@@ -105,6 +106,8 @@ def without_logging() -> Iterator[None]:
 
 def final_outputs(output: Any) -> Any:
     """Without what a model also returns of its layers."""
+    if dataclasses.is_dataclass(output) and not isinstance(output, dict):
+        output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     inner = ("hidden_states", "attentions", "router_logits", "aux_loss", "past_key_values")
     return (
         [value for key, value in output.items() if not str(key).endswith(inner)] if isinstance(output, dict) else output

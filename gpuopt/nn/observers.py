@@ -19,10 +19,13 @@ class Patched(nn.Module):
 
     _original: type[nn.Module]
     _known_forward: Any  # the one that that class had then
+    _known_functions: tuple[tuple[Any, str, Any], ...]  # the Python module, name and value of each that it called
 
     def _is_stock(self) -> bool:
-        """Whether the original class still has the forward that was found to be what gpuopt computes."""
-        return self._original.forward is type(self)._known_forward
+        """Whether the original class still has the forward that was examined, which calls the same functions."""
+        kind = type(self)
+        same = [getattr(home, name, None) is function for home, name, function in kind._known_functions]
+        return kind._original.forward is kind._known_forward and all(same)
 
 
 def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:

@@ -30,8 +30,8 @@ class DataflowPatch(Patch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         flow = self._dataflow
-        if flow is None or torch.jit.is_tracing():
-            return self._original.forward(self, *args, **kwargs)
+        if flow is None or torch.jit.is_tracing() or not self._is_stock():
+            return self._original.forward(self, *resolve(args), **resolve(kwargs))
         tracked, keywords = track(partial(Scope, self, flow.steps), flow.arguments, args, kwargs)
         rotates = torch.compiler.is_compiling() and any([fusion.kind.endswith("rotary") for fusion in flow.fusions])
         if rotates and not compiles_a_subgraph():

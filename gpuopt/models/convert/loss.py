@@ -89,15 +89,21 @@ def _feeds_loss(owner: nn.Module, head: nn.Module, inputs: Inputs) -> str | None
 
     def call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         logits = _defer(twin.of(head), resolve(args[0]), False) if module is head and len(args) == 1 else None
-        found.extend([] if logits is None else [logits])
-        return forward(*args, **kwargs) if logits is None else logits
+        if logits is None:
+            return forward(*args, **kwargs)
+        logits.scope.is_recorded = True
+        found.append(logits)
+        return logits
 
     twin = Twin(call, kind=recorded_class)
     error = twin.run(owner, inputs)[1]
+    twin.close()
+    if any(logits.scope.was_asked for logits in found):
+        return "its forward asks whether the logits are a tensor"
     if any(logits.scope.has_fused and not logits.exists() for logits in found):
         return None
     if error is not None:
-        return f"its forward could not be recorded ({type(error).__name__}: {error})"
+        return f"its forward could not be recorded ({error})"
     return (
         "its head's output is changed or read on the way to the loss"
         if found and found[0].exists()

@@ -6,6 +6,7 @@ layers to shard or initialise by it.
 """
 
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from functools import cache, partial
@@ -38,11 +39,16 @@ class Patch(Patched):
 
 
 def _patched_class(original: Any, mixin: Any) -> type[Patch]:
-    return _make_class(original, mixin, original.forward)
+    """The functions that a forward calls by name are noted too, since other libraries replace them."""
+    forward = inspect.unwrap(original.forward)
+    home, names = sys.modules.get(forward.__module__), getattr(getattr(forward, "__code__", None), "co_names", ())
+    called = [(name, vars(home).get(name)) for name in (names if home else ())]
+    functions = [(home, name, each) for name, each in called if isinstance(each, types.FunctionType | nn.Module)]
+    return _make_class(original, mixin, original.forward, tuple(functions))
 
 
 @cache
-def _make_class(original: Any, mixin: Any, known: Any) -> type[Patch]:
+def _make_class(original: Any, mixin: Any, known: Any, functions: tuple[Any, ...]) -> type[Patch]:
     """`mixin` in front of the original class. Its forward shows the old signature."""
 
     def shared(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +62,9 @@ def _make_class(original: Any, mixin: Any, known: Any) -> type[Patch]:
     forward: Any = types.FunctionType(shared.__code__.replace(), globals(), "forward", closure=shared.__closure__)
     forward.__signature__ = inspect.signature(original.forward)
     members = {"forward": forward, "_original": original, "_mixin": mixin, "__module__": original.__module__}
-    return type(original.__name__, (mixin, original), members | {"_known_forward": known})
+    return type(
+        original.__name__, (mixin, original), members | {"_known_forward": known, "_known_functions": functions}
+    )
 
 
 def _blank(original: Any, mixin: Any) -> nn.Module:

@@ -15,7 +15,7 @@ from gpuopt.models import discover, hf
 from gpuopt.models.trace.inputs import guessed_inputs, runs_of
 from gpuopt.models.trace.twin import Inputs, Twin
 from gpuopt.nn.deferred.layers import Projected, Tracked, track
-from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step
+from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, is_asked_by_forward
 from gpuopt.nn.deferred.source import Normed
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.linear import Quantized
@@ -113,7 +113,7 @@ class _RecordingScope(Scope):
         log = self.log
         if event == "needed":
             log.needed.add(value.key)
-        elif event == "elsewhere":  # in another mode, or in a checkpoint
+        elif event == "elsewhere" or (event == "asked" and is_asked_by_forward()):
             log.barred.add(value.key)
         elif event == "made":
             self._note_made(value)
@@ -211,11 +211,12 @@ def record_dataflows(
     recorder, stopped = _Recorder(model, patchable, kind), {}
     for part, example in runs_of(model, inputs).items():
         if (error := recorder.twin.run(part, example)[1]) is not None:
-            stopped[part] = f"its forward could not be recorded to the end ({type(error).__name__}: {error})"
+            stopped[part] = f"its forward could not be recorded to the end ({error})"
     for module in patchable:
         is_part = hf.transformers_name(module) and not hf.is_pretrained(module) and recorder.layers[module] > 1
         if is_part and module not in recorder.finished and not discover.find_stacks(module):
             recorder.twin.run(module, guessed_inputs(module))
+    recorder.twin.close()
     for log in recorder.logs.values():
         log.choose()
     return {module: flow for module, log in recorder.logs.items() if (flow := log.dataflow())}, stopped

@@ -27,6 +27,7 @@ class _Origins:
 
     def __init__(self, linears: discover.Linears) -> None:
         self.linears, self.called, self.routers = linears, set[nn.Module](), set[nn.Module]()
+        self.spent = set[nn.Module]()  # another layer has read their outputs
         self.found: dict[int, tuple[Tensor, frozenset[nn.Module]]] = {}  # of each tensor that follows from an input
 
     def of(self, values: Any) -> frozenset[nn.Module]:
@@ -37,8 +38,10 @@ class _Origins:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.mark([x for x in tree_leaves((args, kwargs)) if id(x) not in self.found], frozenset())
+        read = self.of((args, kwargs))
         output = forward(*args, **kwargs)
         if module in self.linears:
+            self.spent |= read
             self.called.add(module)
             self.mark(output, frozenset({module}))
         return output
@@ -48,14 +51,18 @@ class _Origins:
         followed = [x for x in tensors if id(x) in self.found]
         if not followed:
             return
-        if name in _CHOOSES and (name != "max" or isinstance(result, tuple)):
+        # A maximum over anything but the features pools, and chooses nothing.
+        is_by_token = isinstance(result, tuple) and result[0].shape in (
+            tensors[0].shape[:-1],
+            (*tensors[0].shape[:-1], 1),
+        )
+        if name in _CHOOSES and (name != "max" or is_by_token):
             self.routers |= origins
         if name == "mul" and len(followed) == 2 and result.dim() > 1 and result.shape[-1] > 1:
             gates = self.of([x for x in followed if x.shape[-1:] == (1,)])  # one number that weighs a whole token
             self.routers |= {gate for gate in gates if discover.features_of(gate)[1] == 1}
-        is_residual = (
-            name in ("add", "add_") and result.dim() > 1 and sum(x.shape == result.shape for x in followed) == 2
-        )
+        addends = [x for x in followed if name in ("add", "add_") and result.dim() > 1 and x.shape == result.shape]
+        is_residual = len(addends) == 2 and not all(self.of(x) - self.spent for x in addends)  # and not two heads
         mixes = name in _MIXES or "attention" in name or name.startswith("index_add")
         self.mark(result, frozenset() if mixes or is_residual else origins)
 
@@ -66,24 +73,26 @@ def find_roles(model: nn.Module, linears: discover.Linears, inputs: Inputs | Non
     Raises:
         ValueError: `inputs` are given, and the forward fails on them before it calls any Linear.
     """
-    origins, heads, covered = _Origins(linears), set(hf.declared_heads(model)), set[nn.Module]()
+    origins, heads, covered = _Origins(linears), set[nn.Module](), set[nn.Module]()
     for part, example in runs_of(model, inputs).items():
-        output, error = Twin(origins.call, origins.watch).run(part, example)
-        if error is None:
-            heads |= origins.of(hf.final_outputs(output))
+        outputs, error = (twin := Twin(origins.call, origins.watch)).run(part, example)
+        twin.close()
+        if inputs is not None and error is not None and not origins.called:
+            raise ValueError(f"example_inputs must be arguments of the model's forward, which raised {error}")
+        finals = tree_leaves([hf.final_outputs(output) for output in outputs])
+        if any(id(x) in origins.found for x in finals):
+            heads |= origins.of(finals)
             covered |= set(part.modules())
-        elif inputs is not None and not origins.called:
-            raise ValueError(
-                f"example_inputs must be arguments of the model's forward, which raised {error!r}"
-            ) from error
+    heads = (heads - origins.spent or heads) | hf.declared_heads(model)
     candidates = [linear for linear, names in linears.items() if not hf.is_adapter(names)]
     if named is not None:
         matched = discover.match_patterns("head", named, model, linears)
         found, is_guess = [linear for linear in candidates if linear in matched], False
-    elif len(candidates) > 1 and covered.issuperset(candidates):
-        found, is_guess = [linear for linear in candidates if linear in heads], False
     else:
         found, is_guess = discover.guess_heads(model, candidates)
+        if len(candidates) > 1 and covered.issuperset(candidates):
+            unseen = set(found) - origins.called  # the recording says nothing of these
+            found, is_guess = [each for each in candidates if each in heads | unseen], is_guess and bool(unseen)
     return Roles(found, origins.routers - set(found), is_guess)
 
 

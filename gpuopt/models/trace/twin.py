@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import enum
+import logging
 import random
 import sys
 import types
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -23,6 +25,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 Call = Callable[..., Any]  # takes a module of the model, its twin's forward, and the call's args and kwargs
 _KEPT = 2**16  # elements of an integer tensor, such as a mask or positions, whose values the forward may read
 _GUESSED = 2**24  # elements that are given zeros for values, where an op needs values
+_DEEPEST = 3  # objects within objects. Those further in, such as a trainer's parts, are shared with the twin
 _DROPPED = ("forward", "_old_forward", "_hf_hook", "_copies", "_is_fsdp_managed_module")
 
 
@@ -69,9 +72,9 @@ class Twin:
     ) -> None:
         self.call, self.watch, self.kind = call, watch, kind
         self.copies: dict[int, tuple[Any, Any]] = {}  # by id, with the original, which keeps that id its own
-        self.originals: dict[nn.Module, nn.Module] = {}
+        self.twins: list[nn.Module] = []
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: Any, depth: int = 0) -> Any:
         """The twin of a module, or of anything that one holds or is given."""
         if id(value) in self.copies:
             return self.copies[id(value)][1]
@@ -80,10 +83,16 @@ class Twin:
         twin: Any
         if isinstance(value, Tensor):
             twin = _of_tensor(value)
-        elif type(value) in (dict, OrderedDict):
-            twin = type(value)((key, self.of(item)) for key, item in value.items())
+        elif type(value) in (dict, OrderedDict, defaultdict):
+            twin = value.copy()
+            self.copies[id(value)] = value, twin
+            twin.update({key: self.of(item, depth) for key, item in value.items()})
         elif type(value) in (list, tuple, set):
-            twin = type(value)(map(self.of, value))
+            twin = type(value)([self.of(item, depth) for item in value])
+        elif isinstance(value, deque):
+            twin = deque([self.of(item, depth) for item in value], value.maxlen)
+        elif isinstance(value, torch.Generator):
+            twin = value.clone_state()
         elif isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             twin = types.MethodType(value.__func__, self.of(value.__self__))
         elif type(value) is partial:
@@ -92,6 +101,9 @@ class Twin:
             twin = copy.copy(value)
             self.copies[id(value)] = value, twin
             vars(twin).update(self.of(vars(value)), **hf.recordable_settings(value))
+        elif depth < _DEEPEST and (twin := _blank(value)) is not None:
+            self.copies[id(value)] = value, twin
+            vars(twin).update(self.of(vars(value), depth + 1))
         else:
             return value
         self.copies[id(value)] = value, twin
@@ -103,7 +115,8 @@ class Twin:
         if (inner := unwrapped(module)) is not module:
             return self.of(inner)
         twin: Any = object.__new__(self.kind(module))
-        self.copies[id(module)], self.originals[twin] = (module, twin), module
+        self.copies[id(module)] = module, twin
+        self.twins.append(twin)
         nn.Module.__init__(twin)
         skipped = {name for name in vars(twin) if "hook" in name}.union(_DROPPED)
         vars(twin).update({name: self.of(value) for name, value in vars(module).items() if name not in skipped})
@@ -116,20 +129,40 @@ class Twin:
         moved = [x.to("meta") if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
         return self.call(module, twin.forward, tuple(moved), kwargs)
 
-    def run(self, module: nn.Module, inputs: Inputs) -> tuple[Any, Exception | None]:
-        """The output of a module's twin, or what it raised. It runs in training mode, or failing that in the other."""
-        errors = []
+    def run(self, module: nn.Module, inputs: Inputs) -> tuple[list[Any], str | None]:
+        """The outputs of a module's twin in training and in evaluation. If both raise, what the first did."""
+        outputs, errors = [], []
         for training in (True, False):
             try:
                 with _quietly(), _OnMeta(self.watch):
                     with compat.without_modes():
                         twin, (args, kwargs) = self.of(module), self.of(inputs)
-                    for each in self.originals:
+                    for each in self.twins:
                         vars(each)["training"] = training
-                    return twin(*args, **kwargs), None
+                    outputs.append(twin(*args, **kwargs))
             except Exception as error:  # the forward is anyone's code, and may need a GPU or other inputs
-                errors.append(error.with_traceback(None))
-        return None, errors[0]
+                errors.append(f"{type(error).__name__}: {error}")
+        return outputs, None if outputs else errors[0]
+
+    def close(self) -> None:
+        """Break the cycles that would keep the model's weights alive until a garbage collection."""
+        for twin in self.twins:
+            vars(twin).clear()
+        vars(self).clear()
+
+
+def _blank(value: Any) -> Any:
+    """An empty object of the same class, if it keeps all its state in attributes and may be copied."""
+    if (
+        not hasattr(value, "__dict__")
+        or isinstance(value, enum.Enum | logging.Logger)
+        or hasattr(type(value), "__del__")
+    ):
+        return None
+    try:
+        return None if any(vars(base).get("__slots__") for base in type(value).__mro__) else object.__new__(type(value))
+    except TypeError:  # it is a class, a function or some other object of C's
+        return None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

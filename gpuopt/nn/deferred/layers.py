@@ -54,7 +54,7 @@ class Tracked(Source):
                 second = second.real() if isinstance(second, Deferred) else second
                 return self.follow("add", first + second if name == "add" else first.add_(second))
         if name in VIEWS and args[0] is self and self.is_free:
-            return self.follow("view", getattr(self.real(), name)(*args[1:], **kwargs))
+            return self.follow("view", getattr(self.real(True), name)(*args[1:], **kwargs))
         if name == "layer_norm" and args[0] is self and self.is_free:
             return self.follow("layer_norm", F.layer_norm(self.real(), *args[1:], **kwargs))
         return super().take(name, args, kwargs)
@@ -82,6 +82,7 @@ class Projected(Deferred):
         super().__init__(source.scope)
         self.source, self.layer, self.whole, self.half = source, layer, whole, half
         self.halves: Sequence[Tensor] = ()
+        self.will_read(*layer._parameters.values())
 
     def compute(self) -> Tensor:
         if self.whole is None:
@@ -158,11 +159,21 @@ class Activated(Deferred):
 
     def project(self, layer: nn.Module) -> Tensor:
         parts: Sequence[Projected] = [self.gate] if self.up is None else [self.gate, self.up]
+        ungated = self if self.ungated is None else self.ungated
         self.scope.note("mlp", self, parts, layer)
-        if self.made is None and all([part.made is None for part in parts]):
+        if all(
+            [
+                value.made is None
+                for value in (self, ungated, *[part if part.whole is None else part.whole for part in parts])
+            ]
+        ):
+            for part in parts:
+                part.check_parameters()
             halves = [None if part.whole is None else part.half for part in parts]
             outputs = self.gate.source.run([*[part.layer for part in parts], layer], self.kind, halves)
             if outputs is not None:
+                for value in (self, ungated, *parts):
+                    value.is_skipped = True
                 return outputs[0]
         return layer._multiply(self.value())  # type: ignore[operator]
 

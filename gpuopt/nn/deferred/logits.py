@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.nn.deferred.scope import Scope, Step
+from gpuopt.nn.deferred.scope import Scope, Step, is_asked_by_forward
 from gpuopt.nn.deferred.value import Deferred, Held
 from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.runtime import compat
@@ -20,9 +20,15 @@ _ALWAYS = Step()
 class LossScope(Scope):
     """One call of a head. Every step that the fused loss can take is deferred."""
 
+    is_recorded = was_asked = False
+
     def __init__(self, head: nn.Module, device: torch.device, fp8_backward: bool) -> None:
         super().__init__(head, {}, device)
         self.weight, self.bias, self.fp8_backward, self.has_fused = head.weight, head.bias, fp8_backward, False
+
+    def note(self, event: str, *details: Any) -> None:
+        if event == "asked" and self.is_recorded and is_asked_by_forward():
+            self.was_asked = True
 
     def step(self, key: str) -> Step:
         return _ALWAYS
@@ -38,7 +44,7 @@ class Logits(Deferred):
         self.hidden, self.kind, self.scale = Held(scope, hidden), dtype, 1.0
         self.cap: float | None = None
         self.origin: tuple[Logits, str, tuple[Any, ...]] | None = None  # the logits, method and arguments that made it
-        self.is_view = False
+        self.is_view, self.handed = False, None  # type: tuple[bool, Any]
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
         return self.hidden.shape[:-1] + self.scope.weight.shape[:1], self.kind
@@ -51,7 +57,10 @@ class Logits(Deferred):
     def real(self, writes: bool = False) -> Tensor:
         if self.origin is None or not self.is_view:
             return super().real(writes)
-        return getattr(self.origin[0].real(writes), self.origin[1])(*self.origin[2])
+        whole = self.origin[0].real(writes)
+        if self.handed is None:  # a reshape may copy, and a write must find the same copy
+            self.handed = getattr(whole, self.origin[1])(*self.origin[2])
+        return self.handed
 
     def is_open(self) -> bool:
         return self.origin[0].is_open() if self.origin is not None and self.is_view else super().is_open()

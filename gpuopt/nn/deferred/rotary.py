@@ -92,6 +92,7 @@ class NormedHeads(Heads):
     def __init__(self, parent: Heads, form: Form | None, dims: list[int] | None) -> None:
         super().__init__(parent.scope, None)
         self.parent, self.form, self.dims = parent, form, dims or []
+        self.will_read(None if form is None else form[0])
 
     def compute(self) -> Tensor:
         return (
@@ -110,6 +111,7 @@ class NormedHeads(Heads):
         if self.form is None:
             x, form = self.parent.operands()
             return x.transpose(*self.dims), form
+        self.check_parameters()
         return (self.parent.value(), self.form) if self.made is None else (self.value(), None)
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:

@@ -1,5 +1,6 @@
 """What was recorded of a module's dataflow, and one call of the module that follows it."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,13 @@ def allows(module: nn.Module, step: Step) -> bool:
         if type(receiver).__name__ != kind or not is_unobserved(receiver):
             return False
     return True
+
+
+def is_asked_by_forward() -> bool:
+    """In a `note` that a value's class has been asked for: whether a model's own `isinstance` may have asked."""
+    frame = sys._getframe(3)
+    is_ours = frame.f_globals.get("__name__", "").startswith(("gpuopt.", "torch."))
+    return not is_ours and "isinstance" in frame.f_code.co_names
 
 
 class Scope:

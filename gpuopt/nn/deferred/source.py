@@ -89,12 +89,17 @@ class Normed(Source):
     def __init__(self, parent: Deferred, form: Form) -> None:
         super().__init__(parent.scope)
         self.parent, self.form = parent, form
+        self.will_read(form[0])
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
         return self.parent.shape, self.form[1].dtype
 
     def operands(self) -> tuple[Tensor, Form | None]:
-        return (self.parent.value(), self.form) if self.made is None else (self.value(), None)
+        if self.made is not None:
+            return self.value(), None
+        self.check_parameters()
+        self.is_skipped = True
+        return self.parent.value(), self.form
 
     def compute(self) -> Tensor:
         return apply_norm(self.parent.value(), self.form)

@@ -1,6 +1,7 @@
 """`Deferred`: the base of the deferred values, which gives every use that they do not know the real one."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ _OTHER_OPERATORS = (
     "sub rsub rtruediv pow rpow matmul rmatmul floordiv mod pos abs eq ne lt le gt ge len iter bool float"
 )
 _METHODS = (*VIEWS, "chunk", "split", "unbind", "to", "float", "type_as", "add", "mul", "div", "neg", "relu", "tanh")
+_ALIASES = (*VIEWS, "getitem", "chunk", "split", "unbind", "narrow", "select", "view_as", "detach", "data", "T", "mT")
 _SYNONYMS = {"multiply": "mul", "concat": "cat", "true_divide": "div", "negative": "neg"}
 
 
@@ -29,6 +31,8 @@ class Deferred:
     key = ""
     is_nested = False
     is_free = False  # the real value exists already
+    is_skipped = False  # a fused node has run without it
+    reads: tuple[tuple[Tensor, int], ...] = ()  # the parameters that it will read, and their versions
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.taken = scope, {}  # type: tuple[Scope, dict[str, int]]
@@ -61,13 +65,11 @@ class Deferred:
         if self.before is not None:
             return self.before
         if self.made is None:
+            self.check_parameters()
             with contextlib.nullcontext() if self.scope.is_as_entered() else _as_entered(self.scope):
                 self.keep(self.compute())
         elif self.has_changed():
-            raise RuntimeError(
-                f"{type(self.scope.module).__name__}.forward changed a tensor, through another that shares its memory, "
-                "before a fused node had read it; convert with fuse=False, or with example_inputs that do this"
-            )
+            raise _refusal(self.scope, "changed a tensor, by another name for it, before a fused node had read it")
         assert self.made is not None
         return self.made
 
@@ -75,6 +77,14 @@ class Deferred:
         self.made = made
         if not (torch.compiler.is_compiling() or made.is_inference()):
             self.version = made, made._version
+
+    def will_read(self, *parameters: Tensor | None) -> None:
+        if not torch.compiler.is_compiling():
+            self.reads = tuple([(x, x._version) for x in parameters if x is not None and not x.is_inference()])
+
+    def check_parameters(self) -> None:
+        if any([parameter._version != version for parameter, version in self.reads]):
+            raise _refusal(self.scope, "changed a layer's weight between that layer's call and its fused node")
 
     def has_changed(self) -> bool:
         return self.version is not None and self.version[0]._version != self.version[1]
@@ -136,7 +146,16 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        return getattr(self.real(name.endswith("_") or name == "data"), name)
+        if self.is_skipped and name in ("register_hook", "retain_grad"):
+            raise _refusal(self.scope, "asked for the gradient of a value that a fused node had already skipped")
+        return getattr(self.real(_may_write(name)), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this before it says no. A recording then leaves the value real."""
+        if "scope" in vars(self):  # the compiler asks it of objects that it has not initialised
+            self.scope.note("asked", self)
+        return type(self)
 
     def __hash__(self) -> int:
         return id(self)
@@ -216,12 +235,13 @@ def _is_identity(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return True
 
 
+def _may_write(name: str) -> bool:
+    """Whether an op changes its first argument, or gives a view through which the forward could."""
+    return name in _ALIASES or (name.endswith("_") and not name.endswith("__"))
+
+
 def _real_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    if (
-        args
-        and isinstance(args[0], Deferred)
-        and ((name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"))
-    ):
+    if args and isinstance(args[0], Deferred) and (_may_write(name) or kwargs.get("inplace")):
         args[0].real(True)
     if isinstance(kwargs.get("out"), Deferred):
         kwargs["out"].real(True)
@@ -229,10 +249,14 @@ def _real_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 
 
 def resolve(value: Any, real: Callable[[Any], Any] | None = None) -> Any:
-    """With real values in place of any deferred ones, through tuples, lists and dicts. The last two are changed."""
+    """With real values in place of any deferred ones, through tuples, and in lists, dicts and dataclasses."""
     if isinstance(value, Deferred):
         return value.real() if real is None else real(value)
     if not isinstance(value, (tuple, list, dict)):
+        if value is not None and not isinstance(value, (Tensor, type)) and hasattr(value, "__dataclass_fields__"):
+            for name in [field.name for field in dataclasses.fields(value)]:
+                if isinstance(held := getattr(value, name, None), (Deferred, tuple, list, dict)):
+                    object.__setattr__(value, name, resolve(held, real))
         return value
     items = list(value.items() if isinstance(value, dict) else enumerate(value))
     found = [resolve(item, real) if isinstance(item, (Deferred, tuple, list, dict)) else item for _, item in items]
@@ -265,6 +289,17 @@ for _name in (*_METHODS, *(f"__{name}__" for name in _OTHER_OPERATORS.split())):
     setattr(Deferred, _name, _method(_name, _name))
 
 
+def _attribute_of_tensor(name: str) -> property:
+    def assign(self: Deferred, value: Any) -> None:
+        setattr(self.real(True), name, resolve(value))
+
+    return property(lambda self: getattr(self.real(name == "data"), name), assign)
+
+
+for _name in ("data", "requires_grad", "grad"):
+    setattr(Deferred, _name, _attribute_of_tensor(_name))
+
+
 @contextlib.contextmanager
 def _as_entered(scope: Scope) -> Iterator[None]:
     """A checkpoint that began since will find the value made when it repeats, and so must not have saved for it."""
@@ -281,8 +316,11 @@ def _as_entered(scope: Scope) -> Iterator[None]:
 def _refuse_hidden_use(scope: Scope) -> None:
     """A custom Function has not seen a tensor among its inputs, so it would give this value no gradient."""
     if scope.grad and not torch.compiler.is_compiling() and compat.is_in_function():
-        raise RuntimeError(
-            f"{type(scope.module).__name__}.forward gave a tensor that gpuopt defers to an autograd.Function or a "
-            "reentrant checkpoint, which it did not do when it was converted; call gpuopt.revert and convert it again, "
-            "or convert with fuse=False"
-        )
+        raise _refusal(scope, "gave a deferred tensor to an autograd.Function or a reentrant checkpoint")
+
+
+def _refusal(scope: Scope, deed: str) -> RuntimeError:
+    return RuntimeError(
+        f"{type(scope.module).__name__}.forward {deed}, which it did not do when gpuopt recorded it; revert the model "
+        "and convert it as it now runs, or with fuse=False"
+    )

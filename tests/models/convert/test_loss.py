@@ -144,6 +144,16 @@ def loss_of_changed_logits(logits, **arguments):
     return halved_loss(earlier, **arguments)
 
 
+def loss_of_a_changed_copy(logits, labels, **arguments):
+    shifted = logits[:, :-1].contiguous()
+    shifted.mul_(5)
+    return halved_loss(shifted, labels[:, 1:], **arguments)
+
+
+def loss_of_tensors(logits, **arguments):
+    return halved_loss(logits * 5 if torch.is_tensor(logits) else logits, **arguments)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -168,9 +178,10 @@ def test_another_cross_entropy_or_head_is_fused_too(change):
         lambda model: nn.utils.parametrize.register_parametrization(model.lm_head, "weight", nn.Tanh()),
         lambda model: setattr(model, "loss_function", loss_with_a_penalty),
         lambda model: setattr(model, "loss_function", loss_of_changed_logits),
+        lambda model: setattr(model, "loss_function", loss_of_a_changed_copy),
         lambda model: model.double(),
     ],
-    ids=["hook", "subclass", "parametrized", "read twice", "changed in place", "float64"],
+    ids=["hook", "subclass", "parametrized", "read twice", "changed in place", "copy changed", "float64"],
 )
 def test_a_changed_head_or_loss_takes_the_ordinary_path(change):
     plain = build()
@@ -258,12 +269,14 @@ def test_a_subclass_may_call_the_forward_that_it_overrides():
 
 
 def test_a_model_that_cannot_fuse_is_told_why():
-    wrapped, penalized = build(), build()
+    wrapped, penalized, curious = build(), build(), build()
+    curious.loss_function = loss_of_tensors
     wrapped.forward, penalized.loss_function = torch.no_grad()(wrapped.forward), loss_with_a_penalty
     for model, reason in (
         (nn.Linear(2, 2), "no example_inputs were given"),
         (build().model, "it has no output head"),
         (wrapped, "its forward has been replaced"),
+        (curious, "asks whether the logits are a tensor"),
         (penalized, "is changed or read on the way"),
     ):
         with pytest.raises(ValueError, match=f"fused_loss needs .* got a {type(model).__name__}, and .*{reason}"):

@@ -1,6 +1,7 @@
 """Whatever a forward does with a deferred value, recorded or not, it gets the model's own result."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -163,12 +164,51 @@ def through_a_reentrant_checkpoint(m, x):
 
 def changed_through_a_view(m, x):
     h = m.norm(x)
-    x[0].mul_(3)
+    x[0].add_(3)
     return inner(m, h)
 
 
 def only_for_tensors(m, x):
-    return mlp(m, x) if isinstance(x, torch.Tensor) else mlp(m, x.values)
+    h = m.norm(x)
+    return inner(m, h) * (2 if isinstance(x, torch.Tensor) else 3) + torch.is_tensor(h)
+
+
+def only_in_evaluation(m, x):
+    return mlp(m, x) if m.training else mlp(m, Doubled.apply(x))
+
+
+def changed_by_another_name(m, x):
+    alias = torch.atleast_1d(x)
+    h = m.norm(x)
+    alias.mul_(3).add_(1)
+    return inner(m, h)
+
+
+def weight_changed(m, x):
+    gate = m.gate(h := m.norm(x))
+    m.gate.weight.detach().mul_(0.3)
+    return m.down(F.silu(gate) * m.up(h))
+
+
+def hooked_afterwards(m, x):
+    gate = m.gate(h := m.norm(x))
+    y = m.down(F.silu(gate) * m.up(h))
+    gate.register_hook(lambda grad: grad * 3)
+    return y
+
+
+def data_assigned(m, x):
+    x.data = x.data + 3
+    return mlp(m, x)
+
+
+@dataclasses.dataclass
+class Output:
+    y: torch.Tensor
+
+
+def in_a_dataclass(m, x):
+    return Output(m.gate(m.norm(x)))
 
 
 def stored(m, x):
@@ -178,11 +218,12 @@ def stored(m, x):
 
 MLPS = [exchanged, norm_used_twice, gate_used_twice, gate_changed_first, up_without_a_gradient]
 MLPS += [read_without_a_gradient, gate_under_autocast, dropped_out, returned_early, checkpointed]
+MLPS += [data_assigned, in_a_dataclass]
 ROTARIES = [rotary_the_other_way, rotary_of_two_tensors, heads_changed_through_a_half, heads_changed_after_a_view]
 ROTARIES += [tables_that_train]
 # PyTorch's own backward refuses these, or ours does.
-FORWARD_ONLY = [gate_changed_afterwards, input_changed_afterwards, norm_changed_between_layers]
-HIDDEN = [through_a_function, through_a_reentrant_checkpoint, changed_through_a_view]
+FORWARD_ONLY = [gate_changed_afterwards, input_changed_afterwards, norm_changed_between_layers, changed_through_a_view]
+HIDDEN = [through_a_function, through_a_reentrant_checkpoint, changed_by_another_name, weight_changed]
 
 
 def converted(recorded, how):
@@ -199,7 +240,7 @@ def results(model, x, trains):
     torch.manual_seed(1)
     with torch.set_grad_enabled(trains):
         y = model((x := x.clone().requires_grad_()) * 1)
-    y = y["y"][0] if isinstance(y, dict) else y
+    y = y["y"][0] if isinstance(y, dict) else getattr(y, "y", y)
     assert type(y) is torch.Tensor
     if not trains:
         return {"loss": y.sum(), "y": y}
@@ -209,7 +250,7 @@ def results(model, x, trains):
 
 def assert_alike(recorded, how):
     model, plain, x, _ = converted(recorded, how)
-    trains = how not in (*FORWARD_ONLY, changed_through_a_view)
+    trains = how not in (*FORWARD_ONLY, changed_by_another_name, weight_changed)
     # A gate that is used again after its node has run is computed again, and each part of its dY is quantized apart.
     limit = 0.06 if (recorded, how) == (mlp, gate_used_twice) else 2e-3
     assert_near(results(model, x, trains), results(plain, x, trains), loss=1e-4, gradient=limit)
@@ -234,12 +275,23 @@ def test_a_branch_that_was_recorded(how):
     assert_alike(how, how)
 
 
-@pytest.mark.parametrize("how", HIDDEN)
+@pytest.mark.parametrize("how", [*HIDDEN, hooked_afterwards])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_use_that_cannot_be_followed_raises_unless_it_was_recorded(how):
     model, _, x, _ = converted(mlp, how)
     with pytest.raises(RuntimeError, match=r"Block\.forward .* fuse=False"):
         model(x.requires_grad_() * 1)
+
+
+def test_evaluation_is_recorded_too():
+    model, plain, x, _ = converted(only_in_evaluation, only_in_evaluation)
+    assert_near(results(model.eval(), x, True), results(plain.eval(), x, True), loss=1e-4, gradient=2e-3)
+
+
+@torch.inference_mode()
+def test_a_view_is_followed_where_there_is_no_version_counter():
+    model, plain, x, _ = converted(mlp, changed_through_a_view)
+    torch.testing.assert_close(model(x.clone()), plain(x.clone()))
 
 
 def test_a_value_that_is_stored_is_a_tensor():
@@ -269,4 +321,13 @@ def test_a_class_that_is_patched_before_or_after(monkeypatch, child, forward, fi
     if first:
         gpuopt.convert(model)
     assert_near(step(model, batch), step(plain, batch), loss=1e-6, gradient=2e-3)
-    assert fused_nodes(model(**batch).loss) == 4
+    assert fused_nodes(model(**batch).loss) == (2 if child == "mlp" and not first else 4)
+
+
+def test_a_function_that_is_replaced_afterwards(monkeypatch):
+    """As Liger-Kernel replaces the rotary embedding."""
+    model, batch = make("Llama")
+    gpuopt.convert(plain := copy.deepcopy(model), fuse=False)
+    gpuopt.convert(model)
+    monkeypatch.setattr(f"{type(model).__module__}.apply_rotary_pos_emb", lambda q, k, *_: (Doubled.apply(q), k))
+    assert_near(step(model, batch), step(plain, batch), loss=1e-6, gradient=2e-3)

@@ -1,6 +1,7 @@
 """Which layers are converted, and what the report says of the rest."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -24,6 +25,30 @@ def test_a_head_that_is_registered_first():
 def test_a_model_with_no_head():
     report = gpuopt.convert(make("Llama")[0].model)
     assert report.heads == () and not report.skipped
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("forward", "heads"),
+    [
+        (lambda m, x: (m.first(h := m.body(x)) + m.second(h)) / 2, ("first", "second")),
+        (lambda m, x: (m.first if m.training else m.second)(m.body(x)), ("first", "second")),
+        (lambda m, x: Output(m.first(m.body(m.second(x)))), ("first",)),
+        (lambda m, x: (m.first(h := m.second(m.body(x))), h), ("first",)),
+        (lambda m, x: m.first(m.second(m.body(x)).max(1).values), ("first",)),
+        (lambda m, x: (h := m.body(x)) + m.second(m.first(h)), ()),
+    ],
+    ids=["averaged", "one for each mode", "dataclass", "with features", "max-pooled", "residual"],
+)
+def test_heads_of_hand_written_models(forward, heads):
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    model.first, model.second, model.body = (nn.Linear(8, 8) for _ in range(3))
+    report = gpuopt.convert(model, example_inputs=torch.randn(2, 3, 8))
+    assert report.heads == tuple(report.skipped) == heads and not report.head_is_guess
 
 
 def test_a_head_is_recorded_named_or_guessed():

@@ -1,7 +1,10 @@
 """Families that gpuopt knows nothing of are fused by what their forwards do."""
 
+import collections
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -104,17 +107,22 @@ def test_a_checkpointed_model_compiles_whole():
 
 
 def test_recording_leaves_the_model_and_the_generators_as_they_were():
+    class Helper:
+        table = None
+
     class Stateful(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.up, self.down, self.norm = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)
             self.register_buffer("calls", torch.zeros((), dtype=torch.long))
-            self.seen = []
+            self.seen, self.recent, self.generator = [], collections.deque(), torch.Generator()
+            self.helper = Helper()
 
         def forward(self, x):
             self.calls += 1
             self.seen.append(len(x))
-            self.noise = torch.rand(())
+            self.recent.append(len(x))
+            self.helper.table, self.noise = x.new_ones(3), torch.rand(()) + torch.rand((), generator=self.generator)
             return x + self.norm(self.down(self.up(x).relu())) * self.noise
 
     model, x, hooked = Stateful().eval(), torch.randn(4, 8), []
@@ -123,6 +131,20 @@ def test_recording_leaves_the_model_and_the_generators_as_they_were():
     assert gpuopt.convert(model, example_inputs=(x,)).fused == {"": "Linear > relu > Linear"}
     assert_same((model.state_dict(), torch.get_rng_state()), (state, generator))
     assert not (hooked or model.seen or model.training or hasattr(model, "noise"))
+    assert not model.recent and model.helper.table is None
+    assert_same(model.generator.get_state(), torch.Generator().get_state())
+
+
+def test_recording_leaves_no_cycle_that_holds_the_weights():
+    model = build("smollm3")[0]
+    gc.disable()
+    try:
+        gpuopt.convert(model, fused_loss=True)
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert all(weight() is None for weight in weights)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
