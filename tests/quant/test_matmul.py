@@ -166,7 +166,7 @@ def choice(device, *sizes, dtype=torch.bfloat16):
     for M, N, K in sizes:
         a, b = (Operand(torch.empty(lines, K, device="meta"), None, encoding) for lines in (M, N))
         products.append(Product(a, b, torch.empty(M, N, dtype=dtype, device="meta")))
-    return launcher._choose(device, products)
+    return launcher.choose(device, products)
 
 
 def test_chooser():

@@ -76,7 +76,7 @@ def test_dora_on_a_conv1d_and_what_peft_trains_whole():
     base, batch = make("GPT2")
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, use_dora=True, **options))
     twin = copy.deepcopy(model)
-    assert "a copy that PEFT trains" in gpuopt.freeze(model, "mxfp8").skipped.values()
+    assert "a layer that PEFT trains" in gpuopt.freeze(model, "mxfp8").skipped.values()
     take_weights(twin, model)
     assert_near(step(model, batch), step(twin, batch), loss=1e-5, gradient=1e-4)
 

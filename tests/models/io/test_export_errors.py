@@ -68,7 +68,10 @@ def t5():
         (offloaded, "on the meta device; got model.norm.weight"),
         (with_adapters, "no PEFT adapters"),
         (lambda: frozen(t5(), "mxfp8", include_head=True), "must leave lm_head unfrozen"),
-        (lambda: frozen(t5(), "ternary"), "wo.* unfrozen, since the BitNet loader keeps them in float32"),
+        (
+            lambda: frozen(t5(), "ternary", include="*.wo"),
+            "wo.* unfrozen, since the BitNet loader keeps them in float32",
+        ),
         (lambda: frozen(built("Llama4ForCausalLM", **LLAMA4), "nvfp4"), "no Llama 4 experts"),
         (lambda: frozen(built("NomicBertForMaskedLM"), "mxfp8"), "transformers rearranges the weights of .*q_proj"),
     ],
