@@ -17,7 +17,7 @@ from gpuopt.nn.activation import GELU
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.linear import Quantized
-from gpuopt.nn.observers import Patched
+from gpuopt.nn.observers import plain_class
 from gpuopt.ops.activation.function import APPROXIMATIONS
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 from gpuopt.runtime.compat import FakeTensor
@@ -35,11 +35,6 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     """The module's class, or the one under it if FSDP has made a class for this module alone."""
     bases = type(module).__bases__
     return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(module)
-
-
-def plain_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class, or the one under a patch of gpuopt's."""
-    return module._original if isinstance(module, Patched) else type(module)
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:

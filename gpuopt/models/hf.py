@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.observers import Patched, has_own_forward, is_bound
+from gpuopt.nn.observers import has_own_forward, is_bound, plain_class
 
 # Siblings that vLLM joins into one matrix.
 FUSED_WHEN_SERVED = (
@@ -31,7 +31,7 @@ ACTIVATIONS = {"GELUActivation": "gelu", "SiLUActivation": "silu", **dict.fromke
 
 def transformers_name(module: Any) -> str | None:
     """The name of the module's class, if transformers defines it. A user's subclass has another module."""
-    defined = module._original if isinstance(module, Patched) else type(module)
+    defined = plain_class(module)
     return defined.__name__ if defined.__module__.startswith("transformers.") else None
 
 

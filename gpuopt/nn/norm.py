@@ -9,7 +9,7 @@ from torch import nn
 from gpuopt.nn.deferred.source import fits
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype, rms_norm
-from gpuopt.quant.cast.request import Norm
+from gpuopt.ops.norm.reference import Norm
 
 
 class FusableNorm(nn.Module):

@@ -28,6 +28,11 @@ class Patched(nn.Module):
         return kind._original.forward is kind._known_forward and all(same)
 
 
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, or the one under a patch of gpuopt's."""
+    return module._original if isinstance(module, Patched) else type(module)
+
+
 def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
     return isinstance(value, types.MethodType) and value.__func__ is function and value.__self__ is module
 

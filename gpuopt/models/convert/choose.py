@@ -11,7 +11,7 @@ from gpuopt.models.convert.fused import DataflowPatch, SequentialPatch, find_run
 from gpuopt.models.convert.layers import GELUPatch, NormPatch, find_rule
 from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.convert.recompute import CheckpointPatch
-from gpuopt.models.discover import REPLACED, activation_of, find_stacks, plain_class
+from gpuopt.models.discover import REPLACED, activation_of, find_stacks
 from gpuopt.models.hf import has_foreign_forward, is_pretrained
 from gpuopt.models.trace.dataflow import record_dataflows
 from gpuopt.models.trace.twin import Inputs, unwrapped
@@ -19,7 +19,7 @@ from gpuopt.nn.activation import GELU
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import FusableNorm, RMSNorm
-from gpuopt.nn.observers import HARMLESS, has_own_forward
+from gpuopt.nn.observers import HARMLESS, has_own_forward, plain_class
 from gpuopt.quant.recipe import quantizes_none
 
 Change = Callable[[], None]

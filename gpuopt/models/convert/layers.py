@@ -17,7 +17,7 @@ from gpuopt.nn.deferred.value import Deferred
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.ops.norm.function import result_dtype, rms_norm
-from gpuopt.quant.cast.request import Norm
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.runtime.checks import FLOAT_DTYPES
 
 Tensor = torch.Tensor

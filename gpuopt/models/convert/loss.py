@@ -13,14 +13,13 @@ from torch import nn
 
 from gpuopt.models.convert.fused import recorded_class
 from gpuopt.models.convert.patching import Patch, patch
-from gpuopt.models.discover import plain_class
 from gpuopt.models.hf import has_foreign_forward
 from gpuopt.models.trace.inputs import runs_of
 from gpuopt.models.trace.twin import Inputs, Twin, unwrapped
 from gpuopt.nn.deferred.logits import LazyLogits, Logits, LossScope
 from gpuopt.nn.deferred.scope import Path, find
 from gpuopt.nn.deferred.value import resolve
-from gpuopt.nn.observers import is_unobserved
+from gpuopt.nn.observers import is_unobserved, plain_class
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_local_float
 from gpuopt.runtime.memory import PLAIN_TYPES
 

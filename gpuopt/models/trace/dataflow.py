@@ -140,7 +140,7 @@ class _RecordingScope(Scope):
 
 class _Recorder:
     def __init__(self, model: nn.Module, patchable: Collection[nn.Module], kind: Callable[[nn.Module], type]) -> None:
-        self.twin, self.patchable = Twin(self.call, kind=kind), patchable
+        self.twin = Twin(self.call, kind=kind)
         self.blocks = {block for stack in discover.find_stacks(model) for block in stack}
         self.layers = {module: sum(isinstance(each, Quantized) for each in module.modules()) for module in patchable}
         self.logs: dict[nn.Module, _Log] = {}

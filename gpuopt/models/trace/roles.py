@@ -38,7 +38,7 @@ class _Origins:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.mark([x for x in tree_leaves((args, kwargs)) if id(x) not in self.found], frozenset())
-        read = self.of((args, kwargs))
+        read = self.of((args, kwargs)) if module in self.linears else frozenset()
         output = forward(*args, **kwargs)
         if module in self.linears:
             self.spent |= read

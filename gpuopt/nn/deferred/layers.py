@@ -10,7 +10,7 @@ from torch import nn
 from gpuopt.nn.deferred.rotary import Heads
 from gpuopt.nn.deferred.scope import Scope
 from gpuopt.nn.deferred.source import Normed, Source, is_last, norm_of
-from gpuopt.nn.deferred.value import VIEWS, Deferred, resolve
+from gpuopt.nn.deferred.value import VIEWS, VIEWS_AND_PARTS, Deferred, resolve
 from gpuopt.ops.activation.function import APPROXIMATIONS, gelu, swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.runtime.checks import is_local_float
@@ -110,7 +110,7 @@ class Projected(Deferred):
             return None if kind is None else self.derive("activation", Activated(self, kind, None))
         if self.whole is None and self._is_halved(name, [*args[1:], *kwargs.values()], list(kwargs)):
             return tuple([self.derive("half", Projected(self.source, self.layer, self, half)) for half in (0, 1)])
-        if name in (*VIEWS, "getitem", "chunk", "split", "unbind") or norm_of(name, args, kwargs) is not None:
+        if name in VIEWS_AND_PARTS or norm_of(name, args, kwargs) is not None:
             return (heads := Heads.like(self)).take(name, (heads, *args[1:]), kwargs)
         return None
 

@@ -6,9 +6,9 @@ import torch
 
 from gpuopt.nn.deferred.scope import Scope
 from gpuopt.nn.deferred.source import Form, apply_norm, is_last, norm_of
-from gpuopt.nn.deferred.value import VIEWS, Deferred, Held, resolve
+from gpuopt.nn.deferred.value import VIEWS_AND_PARTS, Deferred, Held, resolve
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.ops.rotary.function import find_misfit, rotated
-from gpuopt.ops.rotary.reference import HeadNorm
 from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.compat import compiles_a_subgraph
 
@@ -57,7 +57,7 @@ class Heads(Deferred):
             and self._can_halve()
         ):
             return tuple([self.derive("half", Half(self, half)) for half in (0, 1)])
-        if name not in (*VIEWS, "getitem", "chunk", "split", "unbind"):
+        if name not in VIEWS_AND_PARTS:
             return None
         x = self.real()
         views = x[resolve(args[1])] if name == "getitem" else getattr(x, name)(*args[1:], **kwargs)
@@ -230,5 +230,5 @@ class Term(Deferred):
             return None
         self.scope.note("rotary", [straight, turned, turned.factor.second], form is not None)
         if form is None:
-            return rotated(x, cos, sin, None, HeadNorm(x.dtype, 0.0, 0.0, False))
-        return rotated(x, cos, sin, form[0], HeadNorm(*form[1]))
+            return rotated(x, cos, sin, None, Norm(x.dtype, 0.0, 0.0, False))
+        return rotated(x, cos, sin, *form)

@@ -9,7 +9,7 @@ from gpuopt.nn.deferred.scope import Scope
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.nn.observers import is_unobserved
 from gpuopt.ops.norm.function import DEFAULT_EPS, result_dtype, rms_norm
-from gpuopt.quant.cast.request import Norm
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Projection
 from gpuopt.runtime.checks import is_local_float
@@ -72,7 +72,6 @@ class Source(Deferred):
 
     def output(self, layer: Any) -> Tensor:
         """A layer's. The others of its group run with it, and their outputs wait for their calls."""
-        self.scope.note("read", self, layer)
         for index, (other, output) in enumerate(self.early):
             if other is layer:
                 self.early = self.early[:index] + self.early[index + 1 :]

@@ -12,6 +12,7 @@ from gpuopt.runtime import compat
 
 Tensor = torch.Tensor
 VIEWS = ("view", "reshape", "transpose", "permute", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous")
+VIEWS_AND_PARTS = (*VIEWS, "getitem", "chunk", "split", "unbind")
 _OPERATORS = {
     **{f"__{side}{name}__": name for name in ("add", "mul") for side in ("", "r")},
     **{"__neg__": "neg", "__getitem__": "getitem", "__truediv__": "div", "__iadd__": "add_", "__setitem__": "set_"},
@@ -21,7 +22,7 @@ _OTHER_OPERATORS = (
     "sub rsub rtruediv pow rpow matmul rmatmul floordiv mod pos abs eq ne lt le gt ge len iter bool float"
 )
 _METHODS = (*VIEWS, "chunk", "split", "unbind", "to", "float", "type_as", "add", "mul", "div", "neg", "relu", "tanh")
-_ALIASES = (*VIEWS, "getitem", "chunk", "split", "unbind", "narrow", "select", "view_as", "detach", "data", "T", "mT")
+_ALIASES = (*VIEWS_AND_PARTS, "narrow", "select", "view_as", "detach", "data", "T", "mT")
 _SYNONYMS = {"multiply": "mul", "concat": "cat", "true_divide": "div", "negative": "neg"}
 
 
@@ -214,15 +215,15 @@ def step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _is_identity(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether PyTorch would return the first argument as it is."""
-    x, others = args[0], [*args[1:], *[value for key, value in kwargs.items() if key != "non_blocking"]]
     if name == "dropout":
         return kwargs.get("p") == 0 or kwargs.get("training") is False
+    if name not in ("float", "to", "type_as"):
+        return False
+    x, others = args[0], [*args[1:], *[value for key, value in kwargs.items() if key != "non_blocking"]]
     if name == "float":
         return not others and x.dtype == torch.float32
     if name == "type_as" and isinstance(others[0], Tensor):
         others = [others[0].dtype, others[0].device]
-    if name not in ("to", "type_as"):
-        return False
     for other in others:
         if isinstance(other, (str, int)) and not isinstance(other, bool):
             other = torch.device(other)

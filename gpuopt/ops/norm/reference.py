@@ -1,12 +1,22 @@
 """RMSNorm in plain PyTorch, in float32. Each function takes its launcher's arguments, and writes the same outputs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
+
+
+class Norm(NamedTuple):
+    """An RMSNorm over the last dimension, as `rms_norm` takes it. Its result has `dtype`."""
+
+    dtype: torch.dtype
+    eps: float
+    offset: float
+    round_first: bool
 
 
 def _weighted(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 
 from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.ops.rotary.op import rotate
-from gpuopt.ops.rotary.reference import HeadNorm
 from gpuopt.runtime.checks import check_companion, check_float_tensor
 from gpuopt.runtime.library import refuse_transforms
 
@@ -45,7 +45,7 @@ def rotary(
             check_companion(f"{name}_weight", weight, name, x, x.shape[-1:])
     options = DEFAULT_EPS if eps is None else float(eps), float(weight_offset), round_before_weight
     q, k = (
-        rotated(x, cos, sin, w, HeadNorm(x.dtype if w is None else result_dtype(x, x.dtype, w, options[2]), *options))
+        rotated(x, cos, sin, w, Norm(x.dtype if w is None else result_dtype(x, x.dtype, w, options[2]), *options))
         for x, w in pairs.values()
     )
     return q, k
@@ -69,7 +69,7 @@ def find_misfit(name: str, x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     return None
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: HeadNorm) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: Norm) -> Tensor:
     """Heads that were transposed with their tokens keep that layout, as they do in PyTorch's own ops."""
     tensors, shape = [x, cos, sin], x.shape
     if len(shape) > 4:

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.ops.rotary import kernels
-from gpuopt.ops.rotary.reference import HeadNorm
 from gpuopt.ops.rows import whole_rows
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
@@ -31,23 +31,21 @@ def _sizes(shape: torch.Size) -> tuple[int, int, int, int]:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_forward(device: Device, shape: torch.Size, norm: HeadNorm, strides: Strides, dtypes: Dtypes) -> Launch:
+def _plan_forward(device: Device, shape: torch.Size, norm: Norm, strides: Strides, dtypes: Dtypes) -> Launch:
     sizes, rounds = _sizes(shape), norm.dtype != torch.float32
     tile = choose_tile(sizes[3])
     constants = tile.constants(OFFSET=norm.offset, ROUND_FIRST=norm.round_first, ROUND_NORMED=rounds)
     return Launch(kernels.rotary_kernel, cdiv(sizes[0], tile.height), (*sizes, strides, norm.eps), constants)
 
 
-def forward(
-    device: Device, norm: HeadNorm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor
-) -> None:
+def forward(device: Device, norm: Norm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor) -> None:
     launch = _plan_forward(device, x.shape, norm, _strides(x, cos, sin), dtypes_of(x, cos, sin, weight, y))
     launch(x, cos, sin, None if weight is None else weight.contiguous(), y)
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_backward(
-    device: Device, shape: torch.Size, norm: HeadNorm, strides: Strides, dtypes: Dtypes
+    device: Device, shape: torch.Size, norm: Norm, strides: Strides, dtypes: Dtypes
 ) -> tuple[Launch, Launch]:
     """The last of the `dtypes` is that of any gradient of the weight."""
     sizes = _sizes(shape)
@@ -61,7 +59,7 @@ def _plan_backward(
 
 def backward(
     device: Device,
-    norm: HeadNorm,
+    norm: Norm,
     dy: Tensor,
     x: Tensor | None,
     cos: Tensor,

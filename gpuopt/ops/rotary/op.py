@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuopt.ops.rotary.reference import HeadNorm
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.runtime.autograd import Outputs, define_backward, define_forward
 from gpuopt.runtime.device import backend_of, describe
 from gpuopt.runtime.memory import empty
@@ -32,7 +32,7 @@ def _run(
     round_first: bool,
 ) -> Outputs:
     device, outputs = describe(x.device), _allocate(x, cos, sin, weight, dtype)
-    backend(device).forward(device, HeadNorm(dtype, eps, offset, round_first), x, cos, sin, weight, *outputs)
+    backend(device).forward(device, Norm(dtype, eps, offset, round_first), x, cos, sin, weight, *outputs)
     return outputs
 
 
@@ -56,7 +56,7 @@ def _run_backward(
 ) -> Outputs:
     tensors, device = (dy, x, cos, sin, weight), describe(dy.device)
     grads = _allocate_backward(*tensors, weight_grad, x_dtype)
-    backend(device).backward(device, HeadNorm(dtype, eps, offset, round_first), *tensors, *grads)
+    backend(device).backward(device, Norm(dtype, eps, offset, round_first), *tensors, *grads)
     return grads
 
 

@@ -1,22 +1,15 @@
-"""Rotary embedding in plain PyTorch, in float32. Each function takes its launcher's arguments."""
+"""Rotary embedding in plain PyTorch, in float32. Each function takes its launcher's arguments.
 
-from typing import NamedTuple
+Without a weight there is no norm, and its options mean nothing.
+"""
 
 import torch
 
 from gpuopt.ops.norm import reference as norms
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
-
-
-class HeadNorm(NamedTuple):
-    """The options of an RMSNorm whose result has `dtype`. Without a weight there is no norm, and they mean nothing."""
-
-    dtype: torch.dtype
-    eps: float
-    offset: float
-    round_first: bool
 
 
 def _turned(x: Tensor) -> Tensor:
@@ -24,23 +17,21 @@ def _turned(x: Tensor) -> Tensor:
     return torch.cat((-x[..., half:], x[..., :half]), -1)
 
 
-def _normalized(device: Device, norm: HeadNorm, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def _normalized(device: Device, norm: Norm, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     shape = x.shape[:-1].numel(), x.shape[-1]
     y, rstd = x.new_empty(x.shape, dtype=norm.dtype), x.new_empty(shape[0], dtype=torch.float32)
     norms.forward(device, shape, *norm[1:], x, None, weight, y, None, rstd)
     return y, rstd
 
 
-def forward(
-    device: Device, norm: HeadNorm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor
-) -> None:
+def forward(device: Device, norm: Norm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor) -> None:
     values = (x if weight is None else _normalized(device, norm, x, weight)[0]).float()
     y.copy_(values * cos + _turned(values) * sin)
 
 
 def backward(
     device: Device,
-    norm: HeadNorm,
+    norm: Norm,
     dy: Tensor,
     x: Tensor | None,
     cos: Tensor,

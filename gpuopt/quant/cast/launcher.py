@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.ops.rows import widest_row
 from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import config, expand_kernels
 from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
 from gpuopt.quant.cast.prologues import Prologue
-from gpuopt.quant.cast.request import Cast, Clear, Copies, Norm, Softmax, Step
+from gpuopt.quant.cast.request import Cast, Clear, Copies, Softmax, Step
 from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile

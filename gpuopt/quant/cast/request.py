@@ -5,18 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.operand import Encoding, Operand
 
 Tensor = torch.Tensor
-
-
-class Norm(NamedTuple):
-    """An RMSNorm over the last dimension, as `rms_norm` takes it. Its result has `dtype`."""
-
-    dtype: torch.dtype
-    eps: float
-    offset: float
-    round_first: bool
 
 
 class Softmax(NamedTuple):

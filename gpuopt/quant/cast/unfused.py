@@ -10,7 +10,8 @@ import torch
 
 from gpuopt.ops.activation import op as activations
 from gpuopt.ops.norm import op as norms
-from gpuopt.quant.cast.request import Cast, Copies, Norm, Step
+from gpuopt.ops.norm.reference import Norm
+from gpuopt.quant.cast.request import Cast, Copies, Step
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.memory import empty
 

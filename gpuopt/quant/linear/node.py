@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.cast import cast, draw_seed
-from gpuopt.quant.cast.request import Norm
 from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.linear.op import Node, make_node, run_directly, run_forward
 from gpuopt.quant.linear.spec import Spec

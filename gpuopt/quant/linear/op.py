@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.quant.cast.request import Norm
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear import passes
 from gpuopt.quant.linear.spec import Gradients, Spec
 from gpuopt.quant.recipe import from_text, to_text

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpuopt.quant.cast.request import Norm
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.recipe import Recipe
 
 
