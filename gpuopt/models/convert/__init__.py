@@ -7,7 +7,8 @@ from torch import nn
 
 from gpuopt.models import discover
 from gpuopt.models.convert import choose
-from gpuopt.models.convert.describe import Notes, layers_that_lose, make_report
+from gpuopt.models.convert.break_even import layers_that_lose
+from gpuopt.models.convert.describe import Notes, make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
 from gpuopt.models.convert.loss import HeadPatch, find_losses, fuse_loss

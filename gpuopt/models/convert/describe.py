@@ -1,32 +1,25 @@
 """Describing a model that has been converted."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from gpuopt.models import discover
-from gpuopt.models.convert.fused import SequentialPatch, find_runs
+from gpuopt.models.convert.break_even import too_small
 from gpuopt.models.convert.loss import FusedLossPatch
+from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.convert.patching import NOTES, UNDO
 from gpuopt.models.report import Report, count_parameters
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.deferred.scope import Dataflow, Fusion, allows, find
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.nn.observers import has_own_forward
-from gpuopt.quant.recipe import quantizes_all, quantizes_none
-from gpuopt.runtime.device import describe
+from gpuopt.quant.recipe import quantizes_none
 
-# The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
-# Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
-_BREAK_EVEN_WIDTH = 1600
 _LARGE = 0.01  # of the parameters, in the weights whose names differ only by an index
-_WATCHED = "a layer in it is not converted, or has a hook or an adapter"
 
 
 class Notes(NamedTuple):
@@ -39,61 +32,7 @@ class Notes(NamedTuple):
     fuses: bool
 
 
-class _Node(NamedTuple):
-    module: str
-    layers: list[Any]
-    activation: str | None
-    has_norm: bool
-    is_deferred: bool = True
-
-    @property
-    def readers(self) -> list[Any]:
-        """They share their input, and so count as one layer."""
-        return list(dict.fromkeys(self.layers if self.activation is None else self.layers[:-1]))
-
-
-def _is_deferred(module: nn.Module, flow: Dataflow, fusion: Fusion) -> bool:
-    """Whether a call would get as far as this fusion now."""
-    steps = [step for key, step in flow.steps.items() if any(f"{last}/".startswith(f"{key}/") for last in fusion.keys)]
-    return not has_own_forward(module) and all(allows(module, step) for step in steps)
-
-
-def _fusions(model: nn.Module) -> Iterator[tuple[str, list[Any], str, bool]]:
-    """Each recorded one's module, layers and kind, and whether it is deferred now."""
-    for name, module in model.named_modules():
-        flow = vars(module).get("_dataflow")
-        for fusion in () if flow is None else flow.fusions:
-            yield name, [find(module, path) for path in fusion.layers], fusion.kind, _is_deferred(module, flow, fusion)
-
-
-def _nodes(model: nn.Module) -> list[_Node]:
-    """What each fused module would run as one node, if its layers allow."""
-    fusions = list(_fusions(model))
-    normed = {layers[0] for _, layers, kind, is_deferred in fusions if kind == "norm" and is_deferred}
-    nodes = [
-        _Node(name, layers, None if kind == "projections" else kind, layers[0] in normed, is_deferred)
-        for name, layers, kind, is_deferred in fusions
-        if layers and kind != "norm"
-    ]
-    recorded = {node.layers[0] for node in nodes}
-    for name, module in model.named_modules():
-        if isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
-            runs = [run for run in find_runs(module) if run[1][0] not in recorded]
-            nodes += [_Node(name, layers, activation, norm is not None) for norm, layers, activation in runs]
-    return nodes
-
-
-def _obstacle(node: _Node) -> str | None:
-    """Why these layers are called one by one, or None if they are not."""
-    if not node.is_deferred or not all(is_fusable(layer, Quantized) for layer in node.layers):
-        return _WATCHED
-    recipes = {layer.recipe for layer in node.layers}
-    if len(recipes) > 1 or not all(quantizes_all(recipe) or quantizes_none(recipe) for recipe in recipes):
-        return "its layers' recipes differ, or leave a product in high precision"
-    return None
-
-
-def _described(node: _Node) -> str | None:
+def _described(node: Node) -> str | None:
     """None if it comes to no more than its layers do alone."""
     count = len(node.layers) - (node.activation is not None)
     if quantizes_none(node.layers[0].recipe):
@@ -105,26 +44,6 @@ def _described(node: _Node) -> str | None:
         [first, ("gated " * (len(node.readers) < count)) + node.activation, "Linear"] if node.activation else [first]
     )
     return " > ".join(["RMSNorm"] * node.has_norm + steps)
-
-
-def _too_small(nodes: list[_Node], layers: Collection[Any], whole: bool) -> list[Any]:
-    """With `whole`, an MLP's last layer goes with its first."""
-    sizes = {layer: discover.features_of(layer) for layer in layers}
-    for node in nodes:
-        shared = discover.features_of(node.readers[0])[0], sum(discover.features_of(each)[1] for each in node.readers)
-        sizes |= {layer: shared for layer in (node.layers if whole else node.readers) if layer in sizes}
-    return [layer for layer, (m, n) in sizes.items() if 2 * m * n <= _BREAK_EVEN_WIDTH * (m + n)]
-
-
-def layers_that_lose(model: nn.Module, layers: Collection[Any]) -> list[Any]:
-    """Those that MXFP8 would slow down. A weight that is not on a GPU is taken to be bound for the current one."""
-
-    def has_fp8(device: torch.device) -> bool:
-        is_bound = device.type != "cuda" and torch.cuda.is_available()
-        return describe(torch.device("cuda", torch.cuda.current_device()) if is_bound else device).has_fp8
-
-    small = set(_too_small([node for node in _nodes(model) if not _obstacle(node)], layers, True))
-    return [layer for layer in layers if layer in small or not has_fp8(layer.weight.device)]
 
 
 def _left_alone(model: nn.Module) -> dict[str, str]:
@@ -168,12 +87,14 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
             fused[name] = "RMSNorm" if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
-    nodes = _nodes(model)
-    unfused |= {node.module: reason for node in nodes if (reason := _obstacle(node))}
-    whole = [node for node in nodes if not _obstacle(node)]
-    for node in whole:
-        steps.setdefault(node.module, []).extend(filter(None, [_described(node)]))
-    for name, _, kind, is_deferred in _fusions(model):
+    fusions = find_fusions(model)
+    nodes = list(find_nodes(model, fusions))
+    for node in nodes:
+        if node.obstacle:
+            unfused[node.module] = node.obstacle
+        else:
+            steps.setdefault(node.module, []).extend(filter(None, [_described(node)]))
+    for name, _, kind, is_deferred in fusions:
         text = {"rotary": "rotary", "normed rotary": "RMSNorm > rotary"}.get(kind)
         if text and is_deferred and text not in steps.setdefault(name, []):
             steps[name].append(text)
@@ -183,7 +104,7 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
     quantized = [
         layer for layer in converted.values() if not (isinstance(layer, Quantized) and quantizes_none(layer.recipe))
     ]
-    small = set(_too_small(whole, [layer for layer in quantized if not isinstance(layer, FrozenLinear)], False))
+    small = too_small(nodes, [layer for layer in quantized if not isinstance(layer, FrozenLinear)], whole=False)
     return Report(
         converted={
             name: f"frozen to {layer.format}" if isinstance(layer, FrozenLinear) else layer._path()

@@ -1,0 +1,38 @@
+"""Which layers are no faster for being quantized. The "auto" recipe leaves those in high precision."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
+from gpuopt.models.discover import features_of
+from gpuopt.runtime.device import describe
+
+# The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
+# Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
+_BREAK_EVEN_WIDTH = 1600
+
+
+def too_small(nodes: Iterable[Node], layers: Collection[Any], *, whole: bool) -> set[Any]:
+    """With `whole`, an MLP's last layer goes with its first."""
+    sizes = {layer: features_of(layer) for layer in layers}
+    for node in nodes:
+        if node.obstacle is None:
+            readers = node.readers
+            shared = features_of(readers[0])[0], sum(features_of(each)[1] for each in readers)
+            sizes |= {layer: shared for layer in (node.layers if whole else readers) if layer in sizes}
+    return {layer for layer, (m, n) in sizes.items() if 2 * m * n <= _BREAK_EVEN_WIDTH * (m + n)}
+
+
+def layers_that_lose(model: nn.Module, layers: Collection[Any]) -> list[Any]:
+    """Those that MXFP8 would slow down."""
+    small = too_small(find_nodes(model, find_fusions(model)), layers, whole=True)
+    return [layer for layer in layers if layer in small or not _has_fp8(layer.weight.device)]
+
+
+def _has_fp8(device: torch.device) -> bool:
+    """A weight that is not on a GPU is taken to be bound for the current one."""
+    is_bound = device.type != "cuda" and torch.cuda.is_available()
+    return describe(torch.device("cuda", torch.cuda.current_device()) if is_bound else device).has_fp8
