@@ -16,7 +16,7 @@ KINDS = {
     "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales"),
     "attention": ("sdpa", "cudnn", "flash", "fmha"),
     "other matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
-    "norms, loss": ("rms_norm", "finish_sums", "cross_entropy", "rescale"),
+    "norms, loss": ("norm_kernel", "norm_backward_kernel", "finish_sums", "cross_entropy", "rescale"),
     "optimizer": ("multi_tensor", "Adam"),
     "others": ("",),
 }

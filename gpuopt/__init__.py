@@ -21,7 +21,7 @@ from gpuopt.nn.tiled import TiledLinear
 from gpuopt.ops.activation.function import gelu, swiglu
 from gpuopt.ops.attention.function import attention
 from gpuopt.ops.matmul.function import matmul
-from gpuopt.ops.norm.function import add_rms_norm, rms_norm
+from gpuopt.ops.norm.function import add_rms_norm, layer_norm, rms_norm
 from gpuopt.ops.rotary.function import rotary
 from gpuopt.ops.softmax.function import softmax
 from gpuopt.quant.head.function import linear_cross_entropy
@@ -51,6 +51,7 @@ __all__ = [
     "export",
     "freeze",
     "gelu",
+    "layer_norm",
     "linear_cross_entropy",
     "load",
     "matmul",

@@ -9,12 +9,12 @@ from torch import nn
 from gpuopt.nn.deferred.source import fits
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.ops.norm.function import DEFAULT_EPS, check_options, result_dtype, rms_norm
-from gpuopt.ops.norm.reference import Norm
+from gpuopt.ops.norm.reference import Form, Norm
 
 
 class FusableNorm(nn.Module):
-    def _fused_form(self, x: torch.Tensor) -> tuple[torch.Tensor | None, Norm] | None:
-        """The weight and the options with which a fused node does the same to x, if it can."""
+    def _fused_form(self, x: torch.Tensor) -> Form | None:
+        """The parameters and the options with which a fused node does the same to x, if it can."""
         raise NotImplementedError
 
     def _normalize(self, x: torch.Tensor) -> torch.Tensor:
@@ -70,12 +70,12 @@ class RMSNorm(FusableNorm, nn.RMSNorm):
             weight_offset=self.weight_offset,
         )
 
-    def _fused_form(self, x: torch.Tensor) -> tuple[torch.Tensor | None, Norm] | None:
+    def _fused_form(self, x: torch.Tensor) -> Form | None:
         if tuple(self.normalized_shape) != tuple(x.shape[-1:]):
             return None
         dtype = result_dtype(x, x.dtype, self.weight, self.round_before_weight)
         eps = DEFAULT_EPS if self.eps is None else float(self.eps)
-        return self.weight, Norm(dtype, eps, float(self.weight_offset), self.round_before_weight)
+        return Form(self.weight, Norm(dtype, eps, float(self.weight_offset), self.round_before_weight))
 
     def extra_repr(self) -> str:
         options = {"round_before_weight": self.round_before_weight, "weight_offset": self.weight_offset}

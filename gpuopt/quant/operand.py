@@ -71,12 +71,17 @@ class Operand(NamedTuple):
 
 
 class Product(NamedTuple):
-    """out = a b^T + bias. `out` is contiguous, in any shape that fits."""
+    """out = a b^T + bias. Any `residual` is added once that has been rounded.
+
+    `out` is contiguous, in any shape that fits. The residual is a contiguous matrix of its dtype, and only a lone
+    product has one.
+    """
 
     a: Operand
     b: Operand
     out: torch.Tensor
     bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int]:

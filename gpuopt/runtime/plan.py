@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,10 @@ import torch
 from gpuopt.runtime import compat
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.memory import ALIGNMENT, round_up
-from gpuopt.runtime.recording import Buffer, Memory, leaves, map_leaves, recording
+from gpuopt.runtime.recording import Buffer, Memory, leaves, map_leaves, pause, recording
 
 Tensors = dict[str, torch.Tensor]
-Function = Callable[[Device, Any, Tensors], Tensors]
+Later = list[Callable[[], object]] | None
 
 PLANS_KEPT = 1024  # for each function. A layout that has dropped out is recorded again, not compiled again
 _SMALL = 2**20  # bytes
@@ -70,7 +70,7 @@ class Plan:
             if self._gpu is not None and hasattr(step.action, "direct"):
                 step.action.bind(step.arguments, self._gpu)
                 self._steps[index] = step._replace(pick=_picker(map_leaves(slot_of, step.arguments)))
-        self._blank: list[Any] = [0] * (len(slots) - len(inputs))
+        self.blank: list[Any] = [0] * (len(slots) - len(inputs))
 
     def _place(self, outputs: dict[str, Buffer]) -> dict[int, _Allocation]:
         """Give all memory a home, and tell the steps what to allocate and to free."""
@@ -107,16 +107,16 @@ class Plan:
         start = (home.storage_offset() * home.itemsize + offset + buffer.offset) // buffer.itemsize
         return home.new_empty(0, dtype=buffer.dtype).set_(home.untyped_storage(), start, buffer.shape, buffer.stride())
 
-    def run(self, inputs: list[torch.Tensor], addresses: list[int]) -> Tensors:
+    def run(
+        self, tensors: list[Any], addresses: list[int], later: Later, steps: Iterator[_Step] | None = None
+    ) -> Tensors:
         """Launches go through Triton, on tensors, until their kernels are compiled and where there is no `stream`."""
         if self._gpu is not None and compat.current_gpu() != self._gpu:
             with torch.cuda.device(self._gpu):
-                return self.run(inputs, addresses)
+                return self.run(tensors, addresses, later, steps)
         stream = None if self._gpu is None else compat.direct_stream(self._gpu)
-        allocate = self._allocate if stream is None else compat.empty_on_gpu
-        tensors: list[Any] = inputs + self._blank
-        addresses = addresses + self._blank
-        for allocations, action, arguments, pick, frees in self._steps:
+        allocate, steps = self._allocate if stream is None else compat.empty_on_gpu, steps or iter(self._steps)
+        for allocations, action, arguments, pick, frees in steps:
             for slot, shape, strides, dtype, parts in allocations:
                 tensors[slot] = allocate(shape, strides, dtype)
                 addresses[slot] = address = tensors[slot].data_ptr()
@@ -124,6 +124,10 @@ class Plan:
                     addresses[part] = address + offset
             if pick is not None and stream is not None and action.direct is not None:
                 action.direct(stream, pick(addresses))
+            elif action is pause:
+                if later is not None:
+                    later.append(functools.partial(self.run, tensors, addresses, None, steps))
+                    break
             elif action is not None:
                 getattr(action, "run", action)(*map_leaves(functools.partial(self._tensor, tensors), arguments))
             for slot in frees:
@@ -131,11 +135,12 @@ class Plan:
         return {name: tensors[slot] for name, slot in self._outputs.items()}
 
 
-def planned(function: Function) -> Function:
+def planned(function: Callable[[Device, Any, Tensors], Tensors]) -> Callable[..., Tensors]:
     """`function(device, options, tensors)`, replayed from a plan on a device that has kernels.
 
     It must depend on nothing but the hashable options and the names and layouts of the tensors. It allocates by
     `empty`, works by launches and by `compute`, and returns whole tensors that it has allocated.
+    A caller may add a list, `later`. It gets a function that runs the steps after any `pause`, and must call that.
     """
 
     @functools.lru_cache(PLANS_KEPT)
@@ -149,17 +154,17 @@ def planned(function: Function) -> Function:
         return Plan(where, list(inputs.values()), outputs, steps)
 
     @functools.wraps(function)
-    def call(device: Device, options: Hashable, tensors: Tensors) -> Tensors:
+    def call(device: Device, options: Hashable, tensors: Tensors, later: Later = None) -> Tensors:
         inputs = list(tensors.values())
         addresses = [tensor.data_ptr() for tensor in inputs]
         if math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
-            return call(
-                device, options, {name: x.clone() if x.data_ptr() % ALIGNMENT else x for name, x in tensors.items()}
-            )
+            aligned = {name: x.clone() if x.data_ptr() % ALIGNMENT else x for name, x in tensors.items()}
+            return call(device, options, aligned, later)
         if not device.has_kernels:
             return function(device, options, tensors)
         layouts = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs])
-        return plan_for(device, inputs[0].device, options, tuple(tensors), layouts).run(inputs, addresses)
+        plan = plan_for(device, inputs[0].device, options, tuple(tensors), layouts)
+        return plan.run(inputs + plan.blank, addresses + plan.blank, later)
 
     call.plans = plan_for  # type: ignore[attr-defined]
     return call

@@ -26,6 +26,12 @@ def compute(function: Callable[..., object], *arguments: Any) -> None:
         recording.steps.append((function, arguments))
 
 
+def pause(*outputs: Any) -> None:
+    """Mark the step from which a plan's caller may run the rest later. That writes to nothing but these outputs."""
+    if recording.steps is not None:
+        recording.steps.append((pause, outputs))
+
+
 def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
     """The tensors or buffers among arguments, which may be nested in tuples."""
     for argument in arguments:

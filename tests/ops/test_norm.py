@@ -103,7 +103,7 @@ def test_forward_is_one_kernel_and_saves_x_and_a_float_for_each_row(kernel_devic
     assert [tensor.data_ptr() for tensor in saved[:2]] == [x.data_ptr(), weight.data_ptr()]
     assert [(tensor.shape, tensor.dtype) for tensor in saved[2:]] == [((len(x),), torch.float32)]
     names = [launch.kernel.__name__ for launch in launches]
-    assert names == ["rms_norm_kernel", "rms_norm_backward_kernel", "finish_sums_kernel"]
+    assert names == ["norm_kernel", "norm_backward_kernel", "finish_sums_kernel"]
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])

@@ -44,7 +44,7 @@ def test_kernels_on_odd_shapes(kernel_device, recipe, tiled, launches):
     jobs = [job for launch in jobs_of(launches) + jobs_of(launches, "scan_kernel") for job in launch]
     # Each prologue runs once in each pass, but that folded copies of the activation's gradients need a scan.
     assert sum(job.endswith("+") for job in jobs) == 4 + (recipe == "mxfp8-folded")
-    assert names_of(launches).count("activation") == names_of(launches).count("rms_norm") == 1  # by the separate layers
+    assert names_of(launches).count("activation") == names_of(launches).count("norm") == 1  # by the separate layers
 
 
 def test_projections_share_their_launches(kernel_device, tiled, launches, monkeypatch):

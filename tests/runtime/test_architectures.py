@@ -131,7 +131,7 @@ def assert_each_suits(capability, kernels):
             assert kernel["adds_in_loop"] == (kernel["step"] == "fp8_step"), kernel  # partial sums move to float32
         narrow = set(kernel["jobs"]) == {"clear"} or (kernel["name"] == "scan_kernel" and "blocks" in kernel["jobs"])
         if (
-            kernel["name"].startswith(("scan", "cast", "rms_norm", "rotary", "activation", "cross", "rescale"))
+            kernel["name"].startswith(("scan", "cast", "norm", "rotary", "activation", "cross", "rescale"))
             and not narrow
         ):
             assert kernel["wide_loads"], kernel

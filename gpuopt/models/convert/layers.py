@@ -12,12 +12,11 @@ from gpuopt.models.convert.patching import Patch, Proxy
 from gpuopt.models.discover import activation_of
 from gpuopt.nn.activation import deferring_gelu
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.deferred.source import apply_norm
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
-from gpuopt.ops.norm.function import result_dtype, rms_norm
-from gpuopt.ops.norm.reference import Norm
+from gpuopt.ops.norm.function import normalize_last, result_dtype, rms_norm
+from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.runtime.checks import FLOAT_DTYPES
 
 Tensor = torch.Tensor
@@ -73,7 +72,7 @@ class NormRule(NamedTuple):
 class NormPatch(Patch, FusableNorm):
     _rule: NormRule
 
-    def _fused_form(self, x: Tensor) -> tuple[Tensor | None, Norm] | None:
+    def _fused_form(self, x: Tensor) -> Form | None:
         rule = self._rule
         weight = getattr(self, rule.weight)
         if (
@@ -83,11 +82,11 @@ class NormPatch(Patch, FusableNorm):
         ):
             return None
         dtype = result_dtype(x, x.dtype, weight, True) if rule.round_first else x.dtype
-        return weight, Norm(dtype, float(getattr(self, rule.eps)), rule.offset, rule.round_first)
+        return Form(weight, Norm(dtype, float(getattr(self, rule.eps)), rule.offset, rule.round_first))
 
     def _normalize(self, x: Tensor) -> Tensor:
         form = self._fused_form(x)
-        return self._original.forward(self, x) if form is None else apply_norm(x, form)
+        return self._original.forward(self, x) if form is None else normalize_last(x, form)[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from gpuopt.nn.deferred.rotary import Heads
@@ -55,8 +54,6 @@ class Tracked(Source):
                 return self.follow("add", first + second if name == "add" else first.add_(second))
         if name in VIEWS and args[0] is self and self.is_free:
             return self.follow("view", getattr(self.real(True), name)(*args[1:], **kwargs))
-        if name == "layer_norm" and args[0] is self and self.is_free:
-            return self.follow("layer_norm", F.layer_norm(self.real(), *args[1:], **kwargs))
         return super().take(name, args, kwargs)
 
     def follow(self, name: str, result: Tensor) -> Any:

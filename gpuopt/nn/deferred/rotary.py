@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from gpuopt.nn.deferred.scope import Scope
-from gpuopt.nn.deferred.source import Form, apply_norm, is_last, norm_of
+from gpuopt.nn.deferred.source import is_last, norm_of
 from gpuopt.nn.deferred.value import VIEWS_AND_PARTS, Deferred, Held, resolve
-from gpuopt.ops.norm.reference import Norm
+from gpuopt.ops.norm.function import normalize_last
+from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.ops.rotary.function import find_misfit, rotated
 from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.compat import compiles_a_subgraph
@@ -92,13 +93,13 @@ class NormedHeads(Heads):
     def __init__(self, parent: Heads, form: Form | None, dims: list[int] | None) -> None:
         super().__init__(parent.scope, None)
         self.parent, self.form, self.dims = parent, form, dims or []
-        self.will_read(None if form is None else form[0])
+        self.will_read(*(() if form is None else (form.weight, form.bias)))
 
     def compute(self) -> Tensor:
         return (
             self.parent.value().transpose(*self.dims)
             if self.form is None
-            else apply_norm(self.parent.value(), self.form)
+            else normalize_last(self.parent.value(), self.form)[0]
         )
 
     def real(self, writes: bool = False) -> Tensor:
@@ -224,11 +225,11 @@ class Term(Deferred):
         ):
             return None
         (x, form), cos, sin = self.heads.operands(), straight.table.value(), turned.table.value()
-        if form is not None and form[0] is None:
+        if form is not None and (form.weight is None or form.norm.centered):
             x, form = self.heads.value(), None
         if find_misfit("x", x, cos, sin) is not None:
             return None
         self.scope.note("rotary", [straight, turned, turned.factor.second], form is not None)
         if form is None:
             return rotated(x, cos, sin, None, Norm(x.dtype, 0.0, 0.0, False))
-        return rotated(x, cos, sin, *form)
+        return rotated(x, cos, sin, form.weight, form.norm)

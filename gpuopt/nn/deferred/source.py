@@ -1,4 +1,4 @@
-"""The deferred values that layers can read in a fused node: a tensor, or its RMSNorm."""
+"""The deferred values that layers can read in a fused node: a tensor, or its norm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +8,17 @@ import torch
 from gpuopt.nn.deferred.scope import Scope
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.nn.observers import is_unobserved
-from gpuopt.ops.norm.function import DEFAULT_EPS, result_dtype, rms_norm
-from gpuopt.ops.norm.reference import Norm
+from gpuopt.ops.norm.function import DEFAULT_EPS, normalize_last, result_dtype
+from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Projection
 from gpuopt.runtime.checks import is_local_float
 
 Tensor = torch.Tensor
-Form = tuple[Tensor | None, Norm]  # a norm's weight and options
+_NORM_ARGUMENTS = {
+    "rms_norm": ("normalized_shape", "weight", "eps"),
+    "layer_norm": ("normalized_shape", "weight", "bias", "eps"),
+}
 
 
 def is_last(dim: Any, ndim: int) -> bool:
@@ -23,15 +26,18 @@ def is_last(dim: Any, ndim: int) -> bool:
 
 
 def norm_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form | None:
-    """The form of a call of `F.rms_norm`, if a kernel does the same."""
-    if name != "rms_norm" or not isinstance(args[0], Deferred):
+    """The form of a call of `F.rms_norm` or `F.layer_norm`, if a kernel does the same."""
+    if name not in _NORM_ARGUMENTS or not isinstance(args[0], Deferred):
         return None
-    x, given = args[0], dict(zip(("normalized_shape", "weight", "eps"), args[1:], strict=False), **kwargs)
-    weight, eps = given.get("weight"), given.get("eps")
+    x, given = args[0], dict(zip(_NORM_ARGUMENTS[name], args[1:], strict=False), **kwargs)
+    weight, centered = given.get("weight"), name == "layer_norm"
+    eps = given.get("eps", 1e-5 if centered else None)
     if not isinstance(given["normalized_shape"], (tuple, list)) or tuple(given["normalized_shape"]) != x.shape[-1:]:
         return None
-    dtype = result_dtype(x, x.dtype, weight, False)  # type: ignore[arg-type]
-    form = weight, Norm(dtype, DEFAULT_EPS if eps is None else float(eps), 0.0, False)
+    dtype = result_dtype(x, x.dtype, weight, False, centered)  # type: ignore[arg-type]
+    form = Form(
+        weight, Norm(dtype, DEFAULT_EPS if eps is None else float(eps), 0.0, False, centered), given.get("bias")
+    )
     return form if fits(x, form) else None
 
 
@@ -88,7 +94,7 @@ class Normed(Source):
     def __init__(self, parent: Deferred, form: Form) -> None:
         super().__init__(parent.scope)
         self.parent, self.form = parent, form
-        self.will_read(form[0])
+        self.will_read(form.weight, form.bias)
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
         return self.parent.shape, self.form[1].dtype
@@ -101,17 +107,12 @@ class Normed(Source):
         return self.parent.value(), self.form
 
     def compute(self) -> Tensor:
-        return apply_norm(self.parent.value(), self.form)
-
-
-def apply_norm(x: Tensor, form: Form) -> Tensor:
-    weight, norm = form
-    y = rms_norm(x, x.shape[-1:], weight, norm.eps, round_before_weight=norm.round_first, weight_offset=norm.offset)
-    return y if y.dtype == norm.dtype else y.to(norm.dtype)  # autocast may have asked for float32
+        return normalize_last(self.parent.value(), self.form)[0]
 
 
 def fits(x: Deferred, form: Form | None) -> bool:
     """Whether the kernels take this norm of x."""
-    if form is None or form[0] is None:
-        return form is not None
-    return is_local_float(form[0]) and form[0].device == x.device and form[0].shape == x.shape[-1:]
+    if form is None:
+        return False
+    given = [each for each in (form.weight, form.bias) if each is not None]
+    return all([is_local_float(each) and each.device == x.device and each.shape == x.shape[-1:] for each in given])

@@ -34,17 +34,26 @@ def add_bias(total: tl.tensor, bias: tl.tensor, columns: tl.tensor, N: tl.tensor
 
 
 @triton.jit
+def add_residual(result: tl.tensor, residual: tl.tensor, places: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """`result` has been rounded already, so the sum is that of a separate kernel."""
+    if residual is not None:
+        result = (result.to(tl.float32) + tl.load(residual + places, present).to(tl.float32)).to(result.dtype)
+    return result
+
+
+@triton.jit
 def store_result(
     total: tl.tensor,
     out: tl.tensor,
     linear: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     where: tl.tuple,
     M: tl.tensor,
     N: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Add the bias to a scaled tile, activate it and store it, without TMA."""
+    """Add the bias to a scaled tile, activate it, add the residual and store it, without TMA."""
     batch, rows, columns = where
     places, present = offsets(batch.to(tl.int64) * M + rows, columns, N, 1), inside(rows, columns, M, N)
     result = add_bias(total, bias, columns, N).to(out.dtype.element_ty)
@@ -52,4 +61,4 @@ def store_result(
         tl.store(linear + places, result, present)
     if ACTIVATION is not None:
         result = activate(result.to(tl.float32), ACTIVATION, result.dtype == tl.float32)
-    tl.store(out + places, result, present)
+    tl.store(out + places, add_residual(result, residual, places, present), present)

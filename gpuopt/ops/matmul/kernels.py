@@ -33,6 +33,7 @@ def tiled_matmul_kernel(
     out: tl.tensor,
     linear: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     partial_sums: tl.tensor,
     a_factor: tl.tensor,
     b_factor: tl.tensor,
@@ -92,7 +93,7 @@ def tiled_matmul_kernel(
 
     total = apply_factors(total, load_term(a_factor, rows, M, A_AXIS), load_term(b_factor, columns, N, B_AXIS))
     if partial_sums is None or unit < whole:
-        store_result(total, out, linear, bias, (batch, rows, columns), M, N, ACTIVATION)
+        store_result(total, out, linear, bias, residual, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:
         tl.store(partial_sums + offsets(span(unit - whole, TILE_M), tl.arange(0, TILE_N), TILE_N, 1), total)
 
@@ -103,6 +104,7 @@ def finish_tail_kernel(
     out: tl.tensor,
     linear: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     whole: tl.int32,
@@ -126,4 +128,4 @@ def finish_tail_kernel(
             total += tl.load(partial_sums + part * tail.to(tl.int64) * (TILE_M * TILE_N), part < splits, 0.0)
     batch, i, j = corner(whole + which, M, N, TILE_M, TILE_N)
     rows = i.to(tl.int64) * TILE_M + span(strip, ROWS)
-    store_result(total, out, linear, bias, (batch, rows, span(j, TILE_N)), M, N, ACTIVATION)
+    store_result(total, out, linear, bias, residual, (batch, rows, span(j, TILE_N)), M, N, ACTIVATION)

@@ -1,1 +1,1 @@
-"""RMSNorm."""
+"""RMSNorm and LayerNorm."""

@@ -1,11 +1,13 @@
-"""`rms_norm` and `add_rms_norm`: checking the arguments and settling the output dtype."""
+"""`rms_norm`, `add_rms_norm` and `layer_norm`: checking the arguments and settling the output dtype."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from gpuopt.ops.norm.op import normalize
+from gpuopt.ops.norm.reference import Form
 from gpuopt.runtime.autocast import autocast_devices, is_autocast
 from gpuopt.runtime.autograd import Outputs
 from gpuopt.runtime.checks import NUMBERS, check_companion, check_flag, check_float_or_dtensor
@@ -13,7 +15,7 @@ from gpuopt.runtime.dtensor import guarded, map_shards
 from gpuopt.runtime.library import refuse_transforms
 
 DEFAULT_EPS = torch.finfo(torch.float32).eps  # PyTorch's for 16-bit inputs too, since it computes in float32
-_IN_FLOAT32 = autocast_devices("aten::rms_norm")
+_IN_FLOAT32 = {False: autocast_devices("aten::rms_norm"), True: autocast_devices("aten::layer_norm")}  # by `centered`
 
 
 def rms_norm(
@@ -32,8 +34,7 @@ def rms_norm(
             result has that product's dtype.
         weight_offset: Multiply by `weight_offset + weight`, added in float32. Gemma uses 1.
     """
-    spread = check_float_or_dtensor("input", input)
-    return _checked("input", input, None, normalized_shape, weight, eps, round_before_weight, weight_offset, spread)[0]
+    return _checked("input", (input, None, weight, None), normalized_shape, eps, round_before_weight, weight_offset)[0]
 
 
 def add_rms_norm(
@@ -47,10 +48,29 @@ def add_rms_norm(
     weight_offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one kernel. The two tensors must have the same shape."""
-    spread = check_float_or_dtensor("x", x)
+    check_float_or_dtensor("x", x)
     check_companion("residual", residual, "x", x, x.shape)
-    outputs = _checked("x", x, residual, normalized_shape, weight, eps, round_before_weight, weight_offset, spread)
+    outputs = _checked("x", (x, residual, weight, None), normalized_shape, eps, round_before_weight, weight_offset)
     return outputs[0], outputs[1]
+
+
+def layer_norm(
+    input: torch.Tensor,
+    normalized_shape: Sequence[int],
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """`F.layer_norm` in one kernel, which saves only the input and two float32 for each row."""
+    if eps is None:
+        raise ValueError("eps must be a finite number that is not negative; got None")
+    return _checked("input", (input, None, weight, bias), normalized_shape, eps, centered=True)[0]
+
+
+def normalize_last(x: torch.Tensor, form: Form, residual: torch.Tensor | None = None) -> Outputs:
+    """First the norm of x, or of its sum with a residual of its shape; then any such sum."""
+    weight, (dtype, eps, offset, round_first, centered), bias = form
+    return _checked("x", (x, residual, weight, bias), x.shape[-1:], eps, round_first, offset, centered, dtype)
 
 
 def check_options(eps: float | None, round_before_weight: bool, weight_offset: float, has_weight: bool) -> None:
@@ -65,17 +85,18 @@ def check_options(eps: float | None, round_before_weight: bool, weight_offset: f
 
 def _checked(
     name: str,
-    x: torch.Tensor,
-    residual: torch.Tensor | None,
+    tensors: tuple[Any, ...],
     normalized_shape: Sequence[int],
-    weight: torch.Tensor | None,
     eps: float | None,
-    round_first: bool,
-    offset: float,
-    spread: bool,
+    round_first: bool = False,
+    offset: float = 0.0,
+    centered: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Outputs:
-    """`spread` says that the tensors are DTensors."""
-    refuse_transforms("rms_norm")
+    """`tensors` are those of the op. The first is the argument called `name`."""
+    x, residual, weight, bias = tensors
+    is_spread = check_float_or_dtensor(name, x)
+    refuse_transforms("layer_norm" if centered else "rms_norm")
     if not isinstance(normalized_shape, (tuple, list)) or len(normalized_shape) == 0:
         raise TypeError(f"normalized_shape must be a tuple or list of one or more sizes; got {normalized_shape!r}")
     shape = tuple(normalized_shape)
@@ -83,19 +104,23 @@ def _checked(
         raise ValueError(f"the shape of {name} must end in normalized_shape, {list(shape)}; got {list(x.shape)}")
     if weight is not None:
         check_companion("weight", weight, name, x, shape)
+    if bias is not None:
+        check_companion("bias", bias, name, x, shape)
     check_options(eps, round_first, offset, weight is not None)
 
-    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    dtype, eps = result_dtype(x, dtype, weight, round_first), DEFAULT_EPS if eps is None else float(eps)
-    if spread:
-        options, results = (len(shape), dtype, eps, float(offset), round_first), 1 if residual is None else 2
-        y, *total = map_shards(normalize, (x, residual, weight), options, results=results, whole=len(shape))
+    source = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    dtype = dtype or result_dtype(x, source, weight, round_first, centered)
+    options = len(shape), dtype, DEFAULT_EPS if eps is None else float(eps), float(offset), round_first, centered
+    if is_spread:
+        y, *total = map_shards(normalize, tensors, options, results=1 if residual is None else 2, whole=len(shape))
         return guarded(y, weight, *(total or [x])), *total
-    return normalize(x, residual, weight, len(shape), dtype, eps, float(offset), round_first)
+    return normalize(*tensors, *options)
 
 
-def result_dtype(x: torch.Tensor, dtype: torch.dtype, weight: torch.Tensor | None, round_first: bool) -> torch.dtype:
+def result_dtype(
+    x: torch.Tensor, dtype: torch.dtype, weight: torch.Tensor | None, round_first: bool, centered: bool = False
+) -> torch.dtype:
     """The dtype of the result, where the values to normalize have `dtype` and x's device."""
     if round_first:
         return dtype if weight is None else torch.promote_types(dtype, weight.dtype)
-    return torch.float32 if _IN_FLOAT32 and is_autocast(x, _IN_FLOAT32) else dtype
+    return torch.float32 if _IN_FLOAT32[centered] and is_autocast(x, _IN_FLOAT32[centered]) else dtype

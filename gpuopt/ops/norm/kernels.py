@@ -1,4 +1,7 @@
-"""The RMSNorm kernels. They are bound by memory, so a tile is whole rows wherever those fit in registers."""
+"""The norms' kernels. They are bound by memory, so a tile is whole rows wherever those fit in registers.
+
+A LayerNorm is the RMSNorm of CENTERED rows, plus a bias. `stats` holds each row's rstd, and then any means.
+"""
 
 import triton
 import triton.language as tl
@@ -47,6 +50,33 @@ def normalize(
 
 
 @triton.jit
+def centered(tile: tl.tensor, mean: tl.tensor, present: tl.tensor, CENTERED: tl.constexpr) -> tl.tensor:
+    """What is not `present` stays zero."""
+    return tl.where(present, tile - mean[:, None], 0.0) if CENTERED else tile
+
+
+@triton.jit
+def load_stats(stats: tl.tensor, rows: tl.tensor, height: tl.tensor, CENTERED: tl.constexpr) -> tl.tuple:
+    """Two values for each row, which are one and the same unless CENTERED."""
+    first = tl.load(stats + rows, rows < height, 0.0)
+    return first, tl.load(stats + height + rows, rows < height, 0.0) if CENTERED else first
+
+
+@triton.jit
+def store_stats(stats: tl.tensor, pair: tl.tuple, rows: tl.tensor, height: tl.tensor, CENTERED: tl.constexpr) -> None:
+    tl.store(stats + rows, pair[0], rows < height)
+    if CENTERED:
+        tl.store(stats + height + rows, pair[1], rows < height)
+
+
+@triton.jit
+def biased(values: tl.tensor, bias: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        values += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
 def _read(sources: tl.tuple, total: tl.tensor, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple) -> tl.tensor:
     """The values to normalize: x, or its sum with the residual as that is stored."""
     present = inside(rows, columns, shape[0], shape[1])
@@ -58,13 +88,14 @@ def _read(sources: tl.tuple, total: tl.tensor, rows: tl.tensor, columns: tl.tens
 
 
 @triton.jit(do_not_specialize=["height"])
-def rms_norm_kernel(
+def norm_kernel(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
     total: tl.tensor,
-    rstd: tl.tensor,
+    stats: tl.tensor,
     height: tl.int64,
     width: tl.int64,
     x_strides: tl.tuple,
@@ -72,67 +103,82 @@ def rms_norm_kernel(
     eps: tl.float32,
     OFFSET: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
+    CENTERED: tl.constexpr,
     WHOLE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read rows of x and of the residual; write their total, its normalized values and one float32 for each row.
+    """Read rows of x and of the residual; write their total, its normalized values and each row's stats.
 
-    Rows that are not held WHOLE are read twice, the second time from the end, which is what the cache still has.
+    Rows that are not held WHOLE are read for each sum and then again, from the end, which is what the cache still has.
     """
     rows = span(tl.program_id(0), HEIGHT)
     tiles = 1 if WHOLE else tl.cdiv(width, WIDTH).to(tl.int32)
     if WHOLE:
-        values = _read((x, x_strides, residual, residual_strides), total, rows, tl.arange(0, WIDTH), (height, width))
-        squares = values * values
+        columns = tl.arange(0, WIDTH)
+        values = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
+        mean = row_mean(values, width)
+        squares = centered(values, mean, inside(rows, columns, height, width), CENTERED)
+        squares *= squares
     else:
-        squares = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        sums, squares = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+        if CENTERED:
+            for j in range(tiles):
+                sums += _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
+        mean = row_mean(sums, width)
         for j in range(tiles):
             part = _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
+            part = centered(part, mean, inside(rows, span(j, WIDTH), height, width), CENTERED)
             squares += part * part
-    row_rstd = rstd_of(squares, width, eps)
+    rstd = rstd_of(squares, width, eps)
     SOURCE: tl.constexpr = (x if total is None else total).dtype.element_ty
 
     for j in range(tiles):
-        columns = span(tiles - 1 - j, WIDTH)
+        these = span(tiles - 1 - j, WIDTH)
         if WHOLE:
             tile = values
         else:
-            tile = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
-        places, present = offsets(rows, columns, width, 1), inside(rows, columns, height, width)
-        tl.store(
-            y + places, normalize(tile, row_rstd, weight, columns[None, :], width, SOURCE, OFFSET, ROUND_FIRST), present
-        )
+            tile = _read((x, x_strides, residual, residual_strides), total, rows, these, (height, width))
+        places, present = offsets(rows, these, width, 1), inside(rows, these, height, width)
+        result = centered(tile, mean, present, CENTERED)
+        result = normalize(result, rstd, weight, these[None, :], width, SOURCE, OFFSET, ROUND_FIRST)
+        tl.store(y + places, biased(result, bias, these[None, :], width), present)
         if total is not None:
             tl.store(total + places, tile, present)
-    tl.store(rstd + rows, row_rstd, rows < height)
+    store_stats(stats, (rstd, mean), rows, height, CENTERED)
 
 
 @triton.jit(do_not_specialize=["height"])
-def rms_norm_overlap_kernel(
+def norm_overlap_kernel(
     dy: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    rstd: tl.tensor,
+    stats: tl.tensor,
     overlaps: tl.tensor,
     height: tl.int64,
     width: tl.int64,
     dy_strides: tl.tuple,
     x_strides: tl.tuple,
     OFFSET: tl.constexpr,
+    CENTERED: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read rows too wide for the backward kernel to hold; write each one's mean of normalized x times its gradient."""
+    """Read rows too wide for the backward kernel to hold; write each one's mean of normalized x times its gradient.
+
+    If CENTERED, the means of that gradient follow.
+    """
     rows = span(tl.program_id(0), HEIGHT)
-    row_rstd = tl.load(rstd + rows, rows < height, 0.0)[:, None]
-    products = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    rstd, mean = load_stats(stats, rows, height, CENTERED)
+    products, sums = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for j in range(tl.cdiv(width, WIDTH).to(tl.int32)):
         columns = span(j, WIDTH)
         present = inside(rows, columns, height, width)
         dnormed = weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
-        products += load_tile(x, x_strides, rows, columns, present) * row_rstd * dnormed
-    tl.store(overlaps + rows, row_mean(products, width), rows < height)
+        tile = centered(load_tile(x, x_strides, rows, columns, present), mean, present, CENTERED)
+        products += tile * rstd[:, None] * dnormed
+        sums += dnormed
+    store_stats(overlaps, (row_mean(products, width), row_mean(sums, width)), rows, height, CENTERED)
 
 
 @triton.jit
@@ -146,17 +192,18 @@ def _plus(
 
 
 @triton.jit(do_not_specialize=["height", "bands"])
-def rms_norm_backward_kernel(
+def norm_backward_kernel(
     dy: tl.tensor,
     dtotal: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    rstd: tl.tensor,
+    stats: tl.tensor,
     overlaps: tl.tensor,
     second_dy: tl.tensor,
     third_dy: tl.tensor,
     dx: tl.tensor,
-    partial_sums: tl.tensor,
+    weight_sums: tl.tensor,
+    bias_sums: tl.tensor,
     height: tl.int64,
     width: tl.int64,
     bands: tl.int32,
@@ -165,33 +212,38 @@ def rms_norm_backward_kernel(
     x_strides: tl.tuple,
     OFFSET: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
+    CENTERED: tl.constexpr,
     STAGES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Read dy and x, and normalize x again; write dx, and a row of partial sums of the weight's gradient.
+    """Read dy and x, and normalize x again; write dx, and a row of partial sums of each parameter's gradient.
 
     A program takes every `bands`-th tile of rows and keeps its sums in registers, so that few partial sums are
     written. With so few programs, the next tiles must be on their way while one is computed: hence STAGES.
     """
     band, j = tile_at(tl.program_id(0), width, WIDTH)
     columns = span(j, WIDTH)
-    sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    products, sums = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for i in tl.range(band, tl.cdiv(height, HEIGHT).to(tl.int32), bands, num_stages=STAGES):
         rows = span(i, HEIGHT)
         present = inside(rows, columns, height, width)
-        row_rstd = tl.load(rstd + rows, rows < height, 0.0)[:, None]
-        normed = load_tile(x, x_strides, rows, columns, present) * row_rstd
+        rstd, mean = load_stats(stats, rows, height, CENTERED)
+        normed = centered(load_tile(x, x_strides, rows, columns, present), mean, present, CENTERED) * rstd[:, None]
         grad = load_tile(dy, dy_strides, rows, columns, present)
         grad = _plus(_plus(grad, second_dy, rows, columns, width, present), third_dy, rows, columns, width, present)
-        sums += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
+        products += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
+        sums += grad
         dnormed = weighted(grad, weight, columns[None, :], width, OFFSET)
-        overlap = (
-            row_mean(normed * dnormed, width) if overlaps is None else tl.load(overlaps + rows, rows < height, 0.0)
-        )
-        result = (dnormed - normed * overlap[:, None]) * row_rstd
+        if overlaps is None:
+            overlap, drift = row_mean(normed * dnormed, width), row_mean(dnormed, width)
+        else:
+            overlap, drift = load_stats(overlaps, rows, height, CENTERED)
+        result = (centered(dnormed, drift, present, CENTERED) - normed * overlap[:, None]) * rstd[:, None]
         if dtotal is not None:
             result += load_tile(dtotal, dtotal_strides, rows, columns, present)
         tl.store(dx + offsets(rows, columns, width, 1), result, present)
-    if partial_sums is not None:
-        tl.store(partial_sums + band.to(tl.int64) * width + columns, tl.sum(sums, 0), columns < width)
+    if weight_sums is not None:
+        tl.store(weight_sums + band.to(tl.int64) * width + columns, tl.sum(products, 0), columns < width)
+    if bias_sums is not None:
+        tl.store(bias_sums + band.to(tl.int64) * width + columns, tl.sum(sums, 0), columns < width)

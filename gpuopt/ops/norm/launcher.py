@@ -1,4 +1,4 @@
-"""Choosing tiles for the RMSNorm kernels and launching them."""
+"""Choosing tiles for the norms' kernels and launching them."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.ops.norm import kernels
+from gpuopt.ops.norm.reference import Norm
 from gpuopt.ops.rows import PART_OF_A_ROW, whole_rows, widest_row
 from gpuopt.ops.sums import plan_sums
 from gpuopt.runtime.device import Device
@@ -44,78 +45,70 @@ def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _plan_forward(
-    device: Device,
-    shape: tuple[int, int],
-    eps: float,
-    offset: float,
-    round_first: bool,
-    strides: Strides,
-    dtypes: Dtypes,
-) -> Launch:
+def _plan_forward(device: Device, shape: tuple[int, int], norm: Norm, strides: Strides, dtypes: Dtypes) -> Launch:
     tile = choose_forward(device, shape[1])
-    constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, WHOLE=tile.width >= shape[1])
-    return Launch(kernels.rms_norm_kernel, cdiv(shape[0], tile.height), (*shape, *strides, eps), constants)
+    options = dict(OFFSET=norm.offset, ROUND_FIRST=norm.round_first, CENTERED=norm.centered)
+    constants = tile.constants(**options, WHOLE=tile.width >= shape[1])
+    return Launch(kernels.norm_kernel, cdiv(shape[0], tile.height), (*shape, *strides, norm.eps), constants)
 
 
 def forward(
     device: Device,
     shape: tuple[int, int],
-    eps: float,
-    offset: float,
-    round_first: bool,
+    norm: Norm,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
+    bias: Tensor | None,
     y: Tensor,
     total: Tensor | None,
-    rstd: Tensor,
+    stats: Tensor,
 ) -> None:
     source, x_strides = strided(x, shape)
     residual, residual_strides = strided(residual, shape)
-    dtypes = (x.dtype, y.dtype, None if residual is None else residual.dtype, None if weight is None else weight.dtype)
-    launch = _plan_forward(device, shape, eps, offset, round_first, (x_strides, residual_strides), dtypes)
-    launch(source, residual, None if weight is None else weight.contiguous(), y, total, rstd)
+    launch = _plan_forward(device, shape, norm, (x_strides, residual_strides), dtypes_of(x, y, residual, weight, bias))
+    weight, bias = None if weight is None else weight.contiguous(), None if bias is None else bias.contiguous()
+    launch(source, residual, weight, bias, y, total, stats)
 
 
 class _BackwardPlan(NamedTuple):
     overlap: Launch | None
     write: Launch
-    finish_sums: Launch
+    finish_sums: tuple[Launch, Launch]  # of the weight's gradient and of the bias's, whose dtypes may differ
     bands: int
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan_backward(
-    device: Device, shape: tuple[int, int], offset: float, round_first: bool, strides: Strides, dtypes: Dtypes
+    device: Device, shape: tuple[int, int], norm: Norm, strides: Strides, dtypes: Dtypes
 ) -> _BackwardPlan:
-    """`strides` are those of dy, dtotal and x; `dtypes` go on to the weight's, its gradient's and `more`'s."""
+    """`strides` are those of dy, dtotal and x. `dtypes` are those of the parameters' gradients, then of each input."""
     height, width = shape
-    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[:4] + dtypes[5:] if dtype is not None))
+    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[2:] if dtype is not None))
     down, across = cdiv(height, tile.height), cdiv(width, tile.width)
     turns = max(cdiv(down, max(device.sms * tile.residents // max(across, 1), 1)), 1)
     bands = cdiv(down, turns)  # the fewest that finish in as many turns
-    overlap = None
+    overlap, options = None, dict(OFFSET=norm.offset, CENTERED=norm.centered)
     if across > 1:
-        constants = PART_OF_A_ROW.constants(OFFSET=offset)
-        overlap = Launch(kernels.rms_norm_overlap_kernel, height, (*shape, strides[0], strides[2]), constants)
-    constants = tile.constants(OFFSET=offset, ROUND_FIRST=round_first, STAGES=tile.stages)
-    write = Launch(kernels.rms_norm_backward_kernel, bands * across, (*shape, bands, *strides), constants)
-    return _BackwardPlan(overlap, write, plan_sums(bands, width), bands)
+        constants = PART_OF_A_ROW.constants(**options)
+        overlap = Launch(kernels.norm_overlap_kernel, height, (*shape, strides[0], strides[2]), constants)
+    constants = tile.constants(**options, ROUND_FIRST=norm.round_first, STAGES=tile.stages)
+    write = Launch(kernels.norm_backward_kernel, bands * across, (*shape, bands, *strides), constants)
+    return _BackwardPlan(overlap, write, (plan_sums(bands, width), plan_sums(bands, width)), bands)
 
 
 def backward(
     device: Device,
     shape: tuple[int, int],
-    offset: float,
-    round_first: bool,
+    norm: Norm,
     dy: Tensor,
     dtotal: Tensor | None,
     x: Tensor,
     weight: Tensor | None,
-    rstd: Tensor,
+    stats: Tensor,
     dx: Tensor,
     dweight: Tensor | None,
+    dbias: Tensor | None,
     more: Sequence[Tensor],
 ) -> None:
     """`more` are contiguous tensors like dy, which are added to it in order. They may be added in place."""
@@ -123,15 +116,15 @@ def backward(
         compute(Tensor.add_, dy, more[0])
         more = more[1:]
     sources, strides = all_strided((dy, dtotal, x), shape)
-    dtypes = dtypes_of(dy, dtotal, x, weight, dweight, *more)
-    plan = _plan_backward(device, shape, offset, round_first, strides, dtypes)
+    plan = _plan_backward(device, shape, norm, strides, dtypes_of(dweight, dbias, dy, dtotal, x, weight, *more))
     # A saved-tensor hook may hand the row statistics back with other strides.
-    weight, rstd = None if weight is None else weight.contiguous(), rstd.contiguous()
+    weight, stats = None if weight is None else weight.contiguous(), stats.contiguous()
     overlaps = None
     if plan.overlap is not None:
-        overlaps = empty(dx, shape[:1], torch.float32)
-        plan.overlap(sources[0], sources[2], weight, rstd, overlaps)
-    partial_sums = None if dweight is None else empty(dx, (plan.bands, shape[1]), torch.float32)
-    plan.write(*sources, weight, rstd, overlaps, *(*more, None, None)[:2], dx, partial_sums)
-    if dweight is not None:
-        plan.finish_sums(partial_sums, dweight)
+        overlaps = empty(dx, stats.shape, torch.float32)
+        plan.overlap(sources[0], sources[2], weight, stats, overlaps)
+    sums = [None if grad is None else empty(dx, (plan.bands, shape[1]), torch.float32) for grad in (dweight, dbias)]
+    plan.write(*sources, weight, stats, overlaps, *(*more, None, None)[:2], dx, *sums)
+    for finish, partial_sums, grad in zip(plan.finish_sums, sums, (dweight, dbias), strict=True):
+        if grad is not None:
+            finish(partial_sums, grad)

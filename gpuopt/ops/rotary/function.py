@@ -76,7 +76,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: No
         tensors = [tensor.expand(shape).flatten(0, -4) for tensor in tensors]
     tensors = [tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())] for tensor in tensors]
     if tensors[0].stride(1) < tensors[0].stride(2):
-        y = rotate(*[tensor.transpose(1, 2) for tensor in tensors], weight, *norm)[0].transpose(1, 2)
+        y = rotate(*[tensor.transpose(1, 2) for tensor in tensors], weight, *norm[:4])[0].transpose(1, 2)
     else:
-        y = rotate(*tensors, weight, *norm)[0]
+        y = rotate(*tensors, weight, *norm[:4])[0]
     return y if len(shape) == 4 else y.reshape(shape)

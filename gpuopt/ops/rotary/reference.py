@@ -20,7 +20,7 @@ def _turned(x: Tensor) -> Tensor:
 def _normalized(device: Device, norm: Norm, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     shape = x.shape[:-1].numel(), x.shape[-1]
     y, rstd = x.new_empty(x.shape, dtype=norm.dtype), x.new_empty(shape[0], dtype=torch.float32)
-    norms.forward(device, shape, *norm[1:], x, None, weight, y, None, rstd)
+    norms.forward(device, shape, norm, x, None, weight, None, y, None, rstd)
     return y, rstd
 
 
@@ -45,4 +45,4 @@ def backward(
         dx.copy_(grad)
         return
     rstd = _normalized(device, norm, x, weight)[1]
-    norms.backward(device, (len(rstd), x.shape[-1]), *norm[2:], grad, None, x, weight, rstd, dx, dweight, ())
+    norms.backward(device, (len(rstd), x.shape[-1]), norm, grad, None, x, weight, rstd, dx, dweight, None, ())

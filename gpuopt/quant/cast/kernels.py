@@ -1,7 +1,7 @@
 """The scan and the cast. A launch of either does several jobs, each on its own matrix and by its own programs.
 
-A job's tensors are its three sources, and then a target for each matrix that it quantizes: the codes, the scales and
-the amax of the row copy, the same of the column copy, the partial sums and the seed. Its `matrix` is the height, the
+A job's tensors are its sources, and then a target for each matrix that it quantizes: the codes, the scales and the
+amax of the row copy, the same of the column copy, the partial sums and the seed. Its `matrix` is the height, the
 width, the two strides, the bytes in a row of codes and from one column of codes to the next, the turns and any eps.
 """
 
@@ -48,7 +48,7 @@ def _do(
     tensors: tl.tuple, sizes: tl.tuple, program: tl.tensor, JOB: tl.constexpr, SCAN: tl.constexpr, ALONE: tl.constexpr
 ) -> None:
     """Do this program's part of a job, if it has one."""
-    index, sources, targets = program - (sizes[0] >> 4).to(tl.int32), tensors[:3], tensors[3:]
+    index, sources, targets = program - (sizes[0] >> 4).to(tl.int32), tensors[0], tensors[1:]
     height, width, row_bytes = (sizes[2] >> 4).to(tl.int64), sizes[3].to(tl.int64) - 16, sizes[4].to(tl.int64) - 16
     turns = (sizes[5] >> 4).to(tl.int32)
     matrix = (height, width, sizes[7], sizes[8], row_bytes, sizes[6], turns, sizes[9])

@@ -13,7 +13,7 @@ from gpuopt.ops.sums import plan_sums
 from gpuopt.quant.cast import config, expand_kernels
 from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
 from gpuopt.quant.cast.prologues import Prologue
-from gpuopt.quant.cast.request import Cast, Clear, Copies, Softmax, Step
+from gpuopt.quant.cast.request import Cast, Clear, Copies, NormTensors, Softmax, Step
 from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile
@@ -86,7 +86,9 @@ def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     rows = (config.LOCAL_ROWS if scan_columns else square.rows) if local_rows else None
     whole_rows = isinstance(prologue, Norm) if local_rows else prologue is not None or (scan_rows and row_major)
     if whole_rows and encoding.format.is_mxfp8 and _fits_rows(device, cast):
-        rows = config.choose_rows(x.shape[1], x.itemsize, prologue, scan_columns)
+        addend = NormTensors._make(cast.others).addend if isinstance(prologue, Norm) else None
+        itemsize = x.itemsize + (0 if addend is None else addend.itemsize)
+        rows = config.choose_rows(x.shape[1], itemsize, prologue, scan_columns)
     if rows is not None and not has_columns:
         return _Tiles("rows", None, rows, True) if scan_columns else _Tiles("rows", rows)
     if local_rows and not scan_columns:
@@ -120,7 +122,7 @@ def _batches(device: Device, casts: Sequence[Cast]) -> list[Batch]:
 
 def _prologue(cast: Cast) -> Prologue | None:
     if isinstance(cast.prologue, Norm):
-        return Prologue(None, cast.prologue.dtype == torch.float32, cast.prologue.offset, cast.prologue.round_first)
+        return Prologue(None, cast.prologue.dtype == torch.float32, *cast.prologue[2:])
     if isinstance(cast.prologue, Softmax):
         return Prologue(None, cast.x.dtype == torch.float32, **cast.prologue._asdict())
     return None if cast.prologue is None else Prologue(cast.prologue, cast.x.dtype == torch.float32)
@@ -128,7 +130,7 @@ def _prologue(cast: Cast) -> Prologue | None:
 
 def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any, ...]) -> _Work:
     """An empty matrix still gets programs, which write the scales of its lines of no length."""
-    (height, width), strides, copies = cast.x.shape, tensors[0].stride(), cast.targets[0]
+    (height, width), strides, copies = cast.x.shape, tensors[0][0].stride(), cast.targets[0]
     covered = max(height, 1), max(width, 1)
     turns = tile.choose_turns(*covered, device.sms) if isinstance(tile, config.RowsConfig) else 1
     if isinstance(tile, config.StripsConfig):
@@ -168,7 +170,7 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
     """`amaxes` has room for each scan in turn. The job of `clearing` them is taken by the first launch to find it."""
     scans, writes, sums, nothing = [], [], [], (None, None, None)
     for cast, tiles in batch:
-        sources = [x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others)]
+        sources = tuple(x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others))
         (height, width), in_scan, in_write = cast.x.shape, [], []
         for copies in cast.targets:
             found = [next(amaxes) if scanned else None for scanned in _scanned(copies, tiles)]
@@ -185,9 +187,9 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
             in_write.append((*(nothing if tiles.rows_first else rows), *columns, partial_sums, seed))
         if tiles.scan is not None:
             kind = "blocks" if tiles.kind == "blocks" else "rows"
-            scans.append(_work(device, cast, kind, tiles.scan, (*sources, *in_scan)))
+            scans.append(_work(device, cast, kind, tiles.scan, (sources, *in_scan)))
         if tiles.write is not None:
-            writes.append(_work(device, cast, tiles.kind, tiles.write, (*sources, *in_write)))
+            writes.append(_work(device, cast, tiles.kind, tiles.write, (sources, *in_write)))
     if scans:
         _launch(cast_kernel, clearing)
         _launch(scan_kernel, scans)
@@ -212,7 +214,7 @@ def _amaxes(batches: Sequence[Batch], others: list[Tensor]) -> tuple[list[Tensor
     cleared += others
     job, sizes = Job("clear", config.CLEAR), [room.shape[0] for room in cleared]
     works = zip(cleared, sizes, strict=True)
-    return wanted, [_Work(job, config.CLEAR.programs(size, 1), (room,), (size, 0, 0, 0)) for room, size in works]
+    return wanted, [_Work(job, config.CLEAR.programs(size, 1), ((room,),), (size, 0, 0, 0)) for room, size in works]
 
 
 def schedule(device: Device, steps: Sequence[Step]) -> list[Callable[[], object]]:

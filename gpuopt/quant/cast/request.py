@@ -52,12 +52,22 @@ class Copies(NamedTuple):
         return self.rows is not None or self.columns is not None or self.sums is not None or self.writes_amax
 
 
+class NormTensors(NamedTuple):
+    """With an `addend`, the norm is of its sum with x, which is written to `total`. That has x's dtype."""
+
+    weight: Tensor | None
+    stats: Tensor
+    bias: Tensor | None = None
+    addend: Tensor | None = None
+    total: Tensor | None = None
+
+
 class Cast(NamedTuple):
     """Write the `targets` of matrix x, or of what a prologue makes of it without that being stored.
 
     prologue        others                 targets
     None            none                   of x
-    a Norm          its weight, rstd       of its result: rows, which also writes rstd, or columns, which reads it
+    a Norm          `NormTensors`          of its result: rows, which writes the stats, or columns, which reads them
     an activation   any factor, any dy     of its result times the factor; then, given dy, of dx and of any dfactor
     a Softmax       what `score` noted     of the gradient. Only kernels take this one
     """

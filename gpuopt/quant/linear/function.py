@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from gpuopt.ops.norm.reference import Form
 from gpuopt.quant.linear import released  # noqa: F401
-from gpuopt.quant.linear.node import Normed, Projection, project
+from gpuopt.quant.linear.node import NO_RESIDUAL, Projection, Residual, project
 from gpuopt.quant.linear.parallel import parallel_linear
 from gpuopt.quant.linear.spec import Spec
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all
@@ -34,12 +35,12 @@ def mx_linear(
 def checked_linear(x: torch.Tensor, layer: Projection) -> torch.Tensor:
     refuse_transforms("mx_linear")
     if not is_dtensor(x):
-        return project(_linear_spec, x, [layer], None, None)[0]
+        return project(_linear_spec, x, [layer])[0]
     _linear_spec(x, [layer])
     return parallel_linear(checked_linear, x, layer)
 
 
-def _linear_spec(x: torch.Tensor, layers: Sequence[Projection], *_: None) -> Spec:
+def _linear_spec(x: torch.Tensor, layers: Sequence[Projection], *_: object) -> Spec:
     check_float_or_dtensor("x", x)
     return Spec(layers[0].recipe, check_linear(x, layers[0].weight, layers[0].bias))
 
@@ -77,27 +78,36 @@ def _reads(layer: Projection, device: torch.device, features: int, dtype: torch.
 
 
 def try_fused(
-    x: torch.Tensor, layers: Sequence[Projection], activation: str | None = None, norm: Normed = None
+    x: torch.Tensor,
+    layers: Sequence[Projection],
+    activation: str | None = None,
+    form: Form | None = None,
+    residual: Residual = NO_RESIDUAL,
 ) -> Sequence[torch.Tensor] | None:
-    """The results that `Spec` describes, or None if the layers do not fit together or do not fit x.
+    """The outputs that `Spec` describes, or None if the layers do not fit together or do not fit x.
 
     Called one by one they then run, or say what is wrong.
     """
     refuse_transforms("MXLinear")
-    return project(_fused_spec, x, layers, activation, norm)
+    return project(_fused_spec, x, layers, activation, form, residual)
 
 
-def _fused_spec(x: torch.Tensor, layers: Sequence[Projection], activation: str | None, norm: Normed) -> Spec | None:
+def _fused_spec(
+    x: torch.Tensor, layers: Sequence[Projection], activation: str | None, form: Form | None, residual: Residual
+) -> Spec | None:
     recipe = layers[0].recipe
     if not (quantizes_all(recipe) and is_local_float(x) and x.dim() > 0) or torch.jit.is_tracing():
         return None
-    (norm_weight, options), device = norm or (None, None), x.device
-    if norm_weight is not None and not (
-        is_local_float(norm_weight) and norm_weight.device == device and norm_weight.shape == x.shape[-1:]
-    ):
+    (weight, norm, bias), (use, addend), device = form or (None, None, None), residual, x.device
+    for tensor, shape in ((weight, x.shape[-1:]), (bias, x.shape[-1:]), (addend, x.shape)):
+        if tensor is not None and not (is_local_float(tensor) and tensor.device == device and tensor.shape == shape):
+            return None
+    autocast, dtype = autocast_dtype(x), x.dtype if norm is None else norm.dtype
+    spec = Spec(recipe, autocast or dtype, len(layers), norm, activation, use, addend is not None)
+    if addend is not None and torch.promote_types(x.dtype, addend.dtype) != x.dtype:
         return None
-    autocast, dtype = autocast_dtype(x), x.dtype if options is None else options.dtype
-    spec = Spec(recipe, autocast or dtype, len(layers), options, activation)
+    if use == "added" and (spec.dtype, layers[-1].weight.shape[:1]) != (x.dtype, x.shape[-1:]):
+        return None
     readers = len(spec.readers)
     for index, layer in enumerate(layers):
         features = x.shape[-1] if index < readers else layers[0].weight.shape[0]

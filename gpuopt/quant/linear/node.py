@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuopt.ops.norm.reference import Norm
+from gpuopt.ops.norm.reference import Form
 from gpuopt.quant.cast import cast, draw_seed
 from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.linear.op import Node, make_node, run_directly, run_forward
-from gpuopt.quant.linear.spec import Spec
+from gpuopt.quant.linear.spec import Spec, needed
 from gpuopt.quant.operand import name_copy
 from gpuopt.quant.recipe import Recipe, may_scan, requantizes
 from gpuopt.runtime.autocast import autocast_dtype
@@ -20,7 +20,6 @@ from gpuopt.runtime.library import is_plain_eager, is_training
 from gpuopt.runtime.plan import PLANS_KEPT, Tensors
 
 Tensor = torch.Tensor
-Normed = tuple[Tensor | None, Norm] | None  # any norm's weight and options
 _signature = attrgetter("dtype", "device", "layout", "shape", "requires_grad")
 
 
@@ -35,6 +34,16 @@ class Projection(NamedTuple):
     computed: bool = False  # the weight is made for each call, as by a parametrization
 
 
+class Residual(NamedTuple):
+    """What a node does with the input of its norm, besides normalizing it."""
+
+    use: str | None = None  # as `Spec.residual`
+    addend: Tensor | None = None  # that input is its sum with x
+
+
+NO_RESIDUAL = Residual()
+
+
 def quantize_weight(weight: Tensor, recipe: Recipe) -> Tensors:
     device = describe(weight.device)
     encodings = choose_encodings(device, recipe)
@@ -44,7 +53,7 @@ def quantize_weight(weight: Tensor, recipe: Recipe) -> Tensors:
 
 def _copied(spec: Spec, projections: Sequence[Projection], inputs: Tensors) -> tuple[str, ...]:
     """For each column copy that some gradient will read, the input to copy, or the amax that backward casts by."""
-    recipe, needs = spec.recipe, [name for name, tensor in inputs.items() if tensor.requires_grad and is_training()]
+    recipe, needs = spec.recipe, needed(inputs) if is_training() else {}
     copied, scans_inputs = [], may_scan(recipe, recipe.weight_grad)
     if recipe.weight_grad is not None and spec.trains_reader(needs):
         copied += ["x"] if spec.norm is None else ["x.amax"] * scans_inputs
@@ -66,11 +75,19 @@ def _known(*key: Hashable) -> list[Node]:
 
 
 def project(
-    check: Callable[..., Spec | None], x: Tensor, projections: Sequence[Projection], activation: Any, norm: Normed
+    check: Callable[..., Spec | None],
+    x: Tensor,
+    projections: Sequence[Projection],
+    activation: str | None = None,
+    form: Form | None = None,
+    residual: Residual = NO_RESIDUAL,
 ) -> Any:
-    """The results of the `Spec` that `check` makes of the other arguments, or None if it makes none."""
-    inputs = {"x": x} if norm is None or norm[0] is None else {"x": x, "norm.weight": norm[0]}
-    key, known = [check, activation, norm and norm[1]], []
+    """The outputs of the `Spec` that `check` makes of the other arguments, or None if it makes none."""
+    inputs, key, known = {"x": x}, [check, activation], []  # type: tuple[Tensors, list[Any], list[Node]]
+    if form is not None:
+        given = ("addend", residual.addend), ("norm.weight", form.weight), ("norm.bias", form.bias)
+        inputs.update({name: tensor for name, tensor in given if tensor is not None})
+        key += [form.norm, residual.use]
     for index, (weight, bias, recipe, sharded, copies, computed) in enumerate(projections):
         inputs[f"{index}.weight"] = weight
         key += [recipe, sharded, computed]
@@ -84,14 +101,15 @@ def project(
             known = _known(*key, *modes, *inputs, *map(_signature, inputs.values()))
         except (AttributeError, RuntimeError):
             pass  # None or a nested tensor, which `check` refuses
-    spec = known[0].spec if known else check(x, projections, activation, norm)
+    spec = known[0].spec if known else check(x, projections, activation, form, residual)
     if spec is None:
         return None
     # Drawn under no_grad too, or a reentrant checkpoint's two passes would give a later dropout different masks.
     if spec.recipe.stochastic_rounding and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()):
         inputs.update({f"{index}.seed": draw_seed(x.device) for index in range(spec.projections)})
     if not direct:
-        return list(run_forward(spec, _copied(spec, projections, inputs), inputs).values())[: len(spec.results)]
+        made = run_forward(spec, _copied(spec, projections, inputs), inputs)
+        return [made[name] for name in spec.outputs]
     if not known:
         known.append(make_node(spec, _copied(spec, projections, inputs), inputs))
     return run_directly(known[0], inputs)

@@ -14,23 +14,25 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear import passes
-from gpuopt.quant.linear.spec import Gradients, Spec
+from gpuopt.quant.linear.spec import Gradients, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
-from gpuopt.runtime.compat import bare_apply
+from gpuopt.runtime.compat import bare_apply, saved_tensors_hooks
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
-from gpuopt.runtime.plan import Tensors
+from gpuopt.runtime.plan import Later, Tensors
 
 Tensor = torch.Tensor
 
 
 def _spell(spec: Spec) -> tuple[Any, ...]:
-    return to_text(spec.recipe), spec.dtype, spec.projections, spec.activation, *(spec.norm or (None, 0.0, 0.0, False))
+    norm = spec.norm or (None, 0.0, 0.0, False, False)
+    return to_text(spec.recipe), spec.dtype, spec.projections, spec.activation, *norm, spec.residual, spec.summed
 
 
 @functools.lru_cache(1024)
-def read_spec(recipe: str, dtype: torch.dtype, count: int, activation: str | None, *norm: Any) -> Spec:
-    return Spec(from_text(recipe), dtype, count, None if norm[0] is None else Norm(*norm), activation)
+def read_spec(recipe: str, dtype: torch.dtype, count: int, activation: str | None, *rest: Any) -> Spec:
+    """The released ops stop after `OPTIONS`."""
+    return Spec(from_text(recipe), dtype, count, None if rest[0] is None else Norm(*rest[:5]), activation, *rest[5:])
 
 
 @functools.lru_cache(1024)
@@ -43,8 +45,11 @@ def _named(tensors: Sequence[Any], names: str) -> Tensors:
 
 
 def _forward_by(function: Any, tensors: Sequence[Tensor], names: str, copied: str, *spec: Any) -> list[Tensor]:
-    options = read_spec(*spec), _words(copied)
-    return list(function(describe(tensors[0].device), options, _named(tensors, names)).values())
+    x, read = tensors[0], read_spec(*spec)
+    made = list(function(describe(x.device), (read, _words(copied)), _named(tensors, names)).values())
+    if read.passes_x:  # an op may not return its input, so this only stands where the gradient comes in
+        made.append(x.new_empty_strided(x.shape, [0] * x.dim()))
+    return made
 
 
 def _backward_by(
@@ -56,17 +61,17 @@ def _backward_by(
 
 
 OPTIONS = "str? activation, ScalarType? norm_dtype, float eps, float offset, bool round_first"
-_SPEC = f"str recipe, ScalarType dtype, int count, {OPTIONS}"
+_SPEC = f"str recipe, ScalarType dtype, int count, {OPTIONS}, bool centered, str? residual, bool summed"
 forward_op = define_op(
     "mx_node",
-    2,
+    3,
     functools.partial(_forward_by, passes.forward),
     functools.partial(_forward_by, passes.allocate_forward),
     f"(Tensor[] tensors, str names, str copied, {_SPEC}) -> Tensor[]",
 )
 backward_op = define_op(
     "mx_node_backward",
-    2,
+    3,
     functools.partial(_backward_by, passes.backward),
     functools.partial(_backward_by, passes.allocate_backward),
     f"(Tensor[] tensors, str names, SymInt[] features, str wanted, str dtypes, {_SPEC}) -> Tensor[]",
@@ -92,10 +97,23 @@ def _backward_flops(
     return 2 * math.prod(shapes[0][:-1]) * sum(sizes)
 
 
+class _Rerouted(torch.autograd.Function):
+    """x, whose gradient goes to the node that made the second argument. That adds it to its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, _: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
 def run_forward(spec: Spec, copied: Sequence[str], inputs: Tensors) -> Tensors:
     """Through the op."""
     made = forward_op(list(inputs.values()), " ".join(inputs.keys()), " ".join(copied), *_spell(spec))
-    return dict(zip(spec.made(copied), made, strict=True))
+    total = {"total": _Rerouted.apply(inputs["x"], made[-1])} if spec.passes_x else {}
+    return dict(zip(spec.made(copied), made, strict=False)) | total
 
 
 def run_backward(spec: Spec, gradients: Gradients, tensors: Tensors) -> Tensors:
@@ -113,26 +131,32 @@ class Node(NamedTuple):
 
     spec: Spec
     copied: tuple[str, ...]  # as `Spec.made` takes it
-    inputs: tuple[str, ...]
+    inputs: tuple[str, ...]  # by the names of their gradients
+    outputs: list[str]
     saved: list[str]
     gradients: Gradients
 
 
 def make_node(spec: Spec, copied: tuple[str, ...], inputs: Tensors) -> Node:
-    dtypes = {name: tensor.dtype for name, tensor in inputs.items() if tensor.requires_grad}
+    dtypes = needed(inputs)
     gradients = Gradients(tuple(inputs[f"{i}.weight"].shape for i in range(spec.projections)), tuple(dtypes.items()))
-    return Node(spec, copied, tuple(inputs), spec.saved([*inputs, *spec.made(copied)], dtypes), gradients)
+    names = tuple(["x" if name == "addend" else name for name in inputs])
+    return Node(spec, copied, names, spec.outputs, spec.saved([*inputs, *spec.made(copied)], dtypes), gradients)
 
 
-def _save(ctx: Any, node: Node, tensors: Tensors) -> None:
+def _save(ctx: Any, node: Node, tensors: Tensors, *constants: Tensor) -> None:
     ctx.node = node
     ctx.save_for_backward(*map(tensors.get, node.saved))
+    if node.spec.summed and not (tensors["x"].requires_grad or tensors["addend"].requires_grad):
+        constants += (tensors["total"],)
+    ctx.mark_non_differentiable(*constants)
     ctx.set_materialize_grads(False)  # or each copy would be handed a full-size gradient of zeros
 
 
 def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Of each input. `dys` start with those of the results."""
-    (spec, _, inputs, saved, gradients), tensors = ctx.node, {}
+    """Of each input, from those of the node's outputs."""
+    (spec, _, inputs, outputs, saved, gradients), tensors = ctx.node, {}
+    dtotal = dys[-1] if outputs[-1] == "total" else None
     for index, dy in zip(spec.results, dys, strict=False):
         if dy is None:
             dtypes = tuple([pair for pair in gradients.dtypes if not pair[0].startswith(f"{index}.")])
@@ -141,7 +165,9 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
             refuse_unusual_backward("mx_linear", dy)
             tensors[f"{index}.dy"] = dy
     if not (tensors and gradients.dtypes):
-        return [None] * len(inputs)
+        return [dtotal if name == "x" else None for name in inputs]
+    if dtotal is not None:
+        tensors["dtotal"] = dtotal
     try:
         tensors.update(zip(saved, ctx.saved_tensors, strict=True))
     except RuntimeError as error:
@@ -154,13 +180,15 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     tensors, names, copied, *spelled = inputs
     spec, named = read_spec(*spelled), _named(tensors, names)
-    ctx.mark_non_differentiable(*output[len(spec.results) :])
     node = make_node(spec, _words(copied), named)
-    _save(ctx, node, named | dict(zip(spec.made(node.copied), output, strict=True)))
+    made = dict(zip(spec.made(node.copied), output, strict=False))
+    _save(ctx, node, named | made, *[tensor for name, tensor in made.items() if name not in node.outputs])
 
 
 def _op_backward(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return _gradients(ctx, dys), *[None] * (len(ctx.needs_input_grad) - 1)
+    if ctx.node.spec.passes_x:
+        dys = [*dys[: len(ctx.node.outputs) - 1], dys[-1]]
+    return _gradients(ctx, dys[: len(ctx.node.outputs)]), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 torch.library.register_autograd(forward_op, _op_backward, setup_context=_setup_context)
@@ -169,11 +197,11 @@ torch.library.register_autograd(forward_op, _op_backward, setup_context=_setup_c
 class MXLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-        """`call` is the node and the named inputs. Those follow again, for autograd to see."""
-        node, inputs = call
-        made = passes.forward(describe(x.device), node[:2], inputs)
-        _save(ctx, node, inputs | made)
-        return tuple(made.values())[: len(node.spec.results)]
+        """`call` is the node, the named inputs and the plan's `later`. The inputs follow, for autograd to see."""
+        node, inputs, later = call
+        tensors = {"total": x, **inputs, **passes.forward(describe(x.device), node[:2], inputs, later)}
+        _save(ctx, node, tensors)
+        return tuple(map(tensors.__getitem__, node.outputs))
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -184,7 +212,17 @@ _apply = bare_apply(MXLinearFunction)
 
 
 def run_directly(node: Node, inputs: Tensors) -> Sequence[Tensor]:
-    """The results, from plain tensors of which x is the first."""
-    if torch.is_grad_enabled():
-        return _apply((node, inputs), *inputs.values())
-    return list(passes.forward(describe(inputs["x"].device), node[:2], inputs).values())[: len(node.spec.results)]
+    """The outputs, from plain tensors of which x is the first.
+
+    A checkpoint stops its repeat once the last tensor has been saved. So under saved-tensor hooks the last product
+    waits until the node has saved, and a block that ends in this node does not repeat that product.
+    """
+    if not torch.is_grad_enabled():
+        made = {"total": inputs["x"], **passes.forward(describe(inputs["x"].device), node[:2], inputs)}
+        return [made[name] for name in node.outputs]
+    later: Later = None if saved_tensors_hooks() is None else []
+    outputs = _apply((node, inputs, later), *inputs.values())
+    for finish in later or ():
+        with torch.no_grad():
+            finish()
+    return outputs

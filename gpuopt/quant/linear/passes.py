@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from gpuopt.ops.norm import op as norms
 from gpuopt.quant.cast import expand, run_steps
-from gpuopt.quant.cast.request import Cast, Copies, Step
+from gpuopt.quant.cast.request import Cast, Copies, NormTensors, Step
 from gpuopt.quant.dispatch import Stages, choose_encodings
 from gpuopt.quant.linear.spec import Gradients, Spec
 from gpuopt.quant.matmul import can_share, in_epilogue, matmul
@@ -27,11 +27,11 @@ from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.plan import Tensors, planned
-from gpuopt.runtime.recording import compute
+from gpuopt.runtime.recording import compute, pause
 
 Tensor = torch.Tensor
 Lines = Operand | Tensor  # a copy, or for a high-precision product the matrix whose rows it reduces along
-Term = tuple[Lines, Lines, Tensor, Tensor | None]  # as in a `Product`
+Term = tuple[Lines, Lines, Tensor, Tensor | None, Tensor | None]  # as in a `Product`
 
 
 def _room(matrix: Tensor, stages: Stages, columns: bool) -> Lines:
@@ -53,11 +53,15 @@ def _high_precision(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, prec
     out.copy_(product.view(out.shape))
 
 
+def _add(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.add(a, b, out=out)
+
+
 def _multiply(device: Device, precision: torch.dtype, read: Any, terms: list[Term], left: Any, right: Any) -> None:
     if left is None:
-        compute(_high_precision, *terms[0], precision)
+        compute(_high_precision, *terms[0][:4], precision)
     elif terms:
-        matmul(device, [Product(read(a, left), read(b, right), out, bias) for a, b, out, bias in terms])
+        matmul(device, [Product(read(a, left), read(b, right), out, *rest) for a, b, out, *rest in terms])
 
 
 class _Pass:
@@ -82,7 +86,7 @@ class _Forward(_Pass):
         columns = find_copy(self.made, f"{name}.columns", stages.stored)
         return _copies(rows, columns, amax=self.made.get(f"{name}.amax"))
 
-    def project(self, indices: Iterable[int], source: Cast, name: str) -> None:
+    def project(self, indices: Iterable[int], source: Cast, name: str, residual: Tensor | None = None) -> None:
         """Multiply the rows of what `source` reads, which has no targets yet, by these projections' weights."""
         encodings, products = self.encodings, list[tuple[list[Cast], Term]]()
         rows = _room(source.x, encodings.x_rows, False)
@@ -93,16 +97,26 @@ class _Forward(_Pass):
             if w_rows is None:
                 w_rows = _room(weight, encodings.w_rows, False)
                 casts.append(Cast(weight, (self.copies(name, w_rows, encodings.w_columns),)))
-            products.append((casts, (rows, w_rows, self.made[f"{index}.y"], self.tensors.get(f"{index}.bias"))))
+            out, bias = self.made[f"{index}.y"], self.tensors.get(f"{index}.bias")
+            products.append((casts, (rows, w_rows, out, bias, residual)))
         # A plain input follows its weight, since a scan starts at the end.
         products[0][0].insert(1 if source.prologue is None else 0, source)
         self.multiply(products, encodings.x_rows, encodings.w_rows)
 
 
+def _norm_prologue(spec: Spec, tensors: Tensors, *sums: Tensor) -> tuple[Any, ...]:
+    """The prologue and the others of a cast of X."""
+    if spec.norm is None:
+        return ()
+    return spec.norm, NormTensors(tensors.get("norm.weight"), tensors["rstd"], tensors.get("norm.bias"), *sums)
+
+
 def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
     (spec, copied), x = options, tensors["x"]
     encodings, tokens = choose_encodings(device, spec.recipe), (math.prod(x.shape[:-1]),)
-    made = {"rstd": empty(x, tokens, torch.float32)} if spec.norm is not None else {}
+    made = {"rstd": empty(x, spec.norm.stats_shape(*tokens), torch.float32)} if spec.norm is not None else {}
+    if spec.summed:
+        made["total"] = empty(x, x.shape, x.dtype)
     for index in range(spec.projections):
         leading = x.shape[:-1] if index in spec.results else tokens
         made[f"{index}.y"] = empty(x, (*leading, tensors[f"{index}.weight"].shape[0]), spec.dtype)
@@ -125,11 +139,14 @@ def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tens
     """`options` are the spec, and what `Spec.made` takes."""
     spec, made = options[0], allocate_forward(device, options, tensors)
     listing = _Forward(device, spec, tensors, made, spec.dtype)
-    source = Cast(as_matrix(tensors["x"]), (), spec.norm, (tensors.get("norm.weight"), made.get("rstd")))
-    listing.project(spec.readers, source, "x")
+    x = as_matrix(tensors["x"])
+    sums = (as_matrix(tensors["addend"]), as_matrix(made["total"])) if spec.summed else ()
+    listing.project(spec.readers, Cast(x, (), *_norm_prologue(spec, tensors | made, *sums)), "x")
     if spec.activation is not None:
         up = made["1.y"] if 1 in spec.readers else None
-        listing.project(spec.results, Cast(made["0.y"], (), spec.activation, (up, None)), "hidden")
+        residual = (x, *sums)[-1].contiguous() if spec.residual == "added" else None
+        listing.project(spec.results, Cast(made["0.y"], (), spec.activation, (up, None)), "hidden", residual)
+    listing.steps.insert(-1, partial(pause, *[made[f"{index}.y"] for index in spec.results]))
     run_steps(device, listing.steps)
     return made
 
@@ -140,7 +157,7 @@ def _any_dy(tensors: Tensors) -> Tensor:
 
 def allocate_backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) -> Tensors:
     (features, dtypes), dy = options[1], _any_dy(tensors)
-    shapes = {"x": (*dy.shape[:-1], features[0][1]), "norm.weight": features[0][1:]}
+    shapes = {"x": (*dy.shape[:-1], features[0][1]), "norm.weight": features[0][1:], "norm.bias": features[0][1:]}
     for index, shape in enumerate(features):
         shapes |= {f"{index}.weight": shape, f"{index}.bias": shape[:1]}
     return {name: empty(dy, shapes[name], dtype) for name, dtype in dtypes}
@@ -180,7 +197,7 @@ class _Backward(_Pass):
 
     def input_grads(self, outs: dict[int, Tensor]) -> None:
         weights = {index: self.columns(f"{index}.weight", self.encodings.w_columns) for index in outs}
-        products = [(casts, (self.dy_rows[i], columns, outs[i], None)) for i, (casts, columns) in weights.items()]
+        products = [(casts, (self.dy_rows[i], columns, outs[i], None, None)) for i, (casts, columns) in weights.items()]
         self.multiply(products, self.encodings.dy_rows, self.encodings.w_columns)
 
     def cast_input_grad(self, index: int, out: Tensor, cast: Cast) -> None:
@@ -190,11 +207,12 @@ class _Backward(_Pass):
         if (fused := in_epilogue(self.device, Product(rows, columns, out), cast)) is not None:
             self.steps += [*casts, *fused]
         else:
-            self.multiply([(casts, (rows, columns, out, None))], self.encodings.dy_rows, self.encodings.w_columns)
+            self.multiply([(casts, (rows, columns, out, None, None))], self.encodings.dy_rows, self.encodings.w_columns)
             self.steps.append(cast)
 
     def weight_grads(self, indices: Iterable[int], inputs: Lines) -> None:
-        terms = [(self.dy_columns[i], inputs, self.made[f"{i}.weight"], None) for i in indices if i in self.dy_columns]
+        trained = [index for index in indices if index in self.dy_columns]
+        terms = [(self.dy_columns[index], inputs, self.made[f"{index}.weight"], None, None) for index in trained]
         self.multiply([([], term) for term in terms], self.encodings.dy_columns, self.encodings.x_columns)
 
     def through_activation(self) -> None:
@@ -211,11 +229,22 @@ class _Backward(_Pass):
         if hidden is not None:
             self.weight_grads(spec.results, hidden)
 
+    def dtotal(self) -> Tensor | None:
+        """The gradient that reaches the norm's input as a residual."""
+        dtotal = self.tensors.get("dtotal")
+        if self.spec.residual != "added":
+            return dtotal
+        dy = _any_dy(self.tensors)
+        if dtotal is None:
+            return dy
+        self.steps.append(partial(compute, _add, dy, dtotal, both := empty(dy, dy.shape, dy.dtype)))
+        return both
+
     def through_readers(self, indices: Sequence[int], shape: tuple[int, int]) -> None:
         """The gradients of the input, of any norm and of these projections, whose dY has been cast."""
         norm, tensors, grads, like = self.spec.norm, self.tensors, self.made, _any_dy(self.tensors)
-        others, trains = (tensors.get("norm.weight"), tensors.get("rstd")), self.spec.trains_reader(grads)
-        casts, inputs = self.columns("x", self.encodings.x_columns, norm, others) if trains else ([], None)
+        prologue, trains = _norm_prologue(self.spec, tensors), self.spec.trains_reader(grads)
+        casts, inputs = self.columns("x", self.encodings.x_columns, *prologue) if trains else ([], None)
         self.steps += casts
         if self.spec.passes_on(0, grads):
             parts = {index: empty(like, shape, grads["x"].dtype if norm is None else norm.dtype) for index in indices}
@@ -227,8 +256,10 @@ class _Backward(_Pass):
                 self.steps += [partial(compute, Tensor.add_, total, part) for part in more]
             else:
                 dx = grads["x"] if "x" in grads else empty(like, shape, tensors["x"].dtype)
-                run = partial(norms.backend(self.device).backward, self.device, shape, norm.offset, norm.round_first)
-                self.steps.append(partial(run, total, None, tensors["x"], *others, dx, grads.get("norm.weight"), more))
+                read = total, self.dtotal(), tensors["x"], tensors.get("norm.weight"), tensors["rstd"]
+                written = dx, grads.get("norm.weight"), grads.get("norm.bias")
+                run = norms.backend(self.device).backward
+                self.steps.append(partial(run, self.device, shape, norm, *read, *written, more))
         if inputs is not None:
             self.weight_grads(indices, inputs)
 
@@ -237,6 +268,7 @@ class _Backward(_Pass):
 def backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) -> Tensors:
     """From what was saved and the dY of some results. The parameters of a result that has none get no gradient."""
     spec, grads = options[0], allocate_backward(device, options, tensors)
+    tensors = tensors | {"x": tensors["total"]} if spec.summed else tensors
     listing, readers = _Backward(device, spec, tensors, grads), list(spec.readers)
     if spec.activation is None:
         readers = [index for index in readers if f"{index}.dy" in tensors]

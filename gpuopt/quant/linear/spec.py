@@ -1,6 +1,8 @@
 """What a node is made of, and the names of its tensors.
 
-    x, norm.weight, rstd          the input, and those of any norm
+    x, addend                     the input, and what is added to it before any norm
+    total, dtotal                 that sum, or else x, as the residual that the node passes on; its gradient
+    norm.weight, norm.bias, rstd  those of the norm. A LayerNorm's means follow its rstd
     0.weight, 0.bias, 0.seed      the first projection's parameters, and the seed that rounds its dY
     0.y, 0.dy                     its output, and the gradient of that
     x.columns, 0.weight.rows      a quantized copy's codes. Its scales are x.columns.scale
@@ -30,6 +32,17 @@ class Spec(NamedTuple):
     projections: int = 1
     norm: Norm | None = None
     activation: str | None = None
+    residual: str | None = None  # the norm's input is "passed" on as a result, or "added" to an MLP's
+    summed: bool = False  # there is an addend. The total is then a result in any case
+
+    @property
+    def outputs(self) -> list[str]:
+        """The node's results. A total that is x itself is not made."""
+        return [f"{index}.y" for index in self.results] + ["total"] * (self.summed or self.residual == "passed")
+
+    @property
+    def passes_x(self) -> bool:
+        return self.residual == "passed" and not self.summed
 
     @property
     def readers(self) -> range:
@@ -43,7 +56,7 @@ class Spec(NamedTuple):
 
     def passes_on(self, index: int, needs: Collection[str]) -> bool:
         """Whether a projection's input has a gradient, if these tensors need theirs."""
-        if "x" in needs or "norm.weight" in needs:
+        if "x" in needs or "norm.weight" in needs or "norm.bias" in needs:
             return True
         return index not in self.readers and any([f"{i}.weight" in needs or f"{i}.bias" in needs for i in self.readers])
 
@@ -55,7 +68,7 @@ class Spec(NamedTuple):
 
         `copied` names the tensors that it makes a column copy of, and each amax that it writes.
         """
-        names = [f"{index}.y" for index in (*self.results, *range(self.results.start))]
+        names = self.outputs[: len(self.results) + self.summed] + [f"{index}.y" for index in range(self.results.start)]
         names += [] if self.norm is None else ["rstd"]
         for name in copied:
             names += [name] if name.endswith(".amax") else [f"{name}.columns", f"{name}.columns.scale"]
@@ -67,11 +80,18 @@ class Spec(NamedTuple):
         def columns(name: str) -> list[str]:
             return [f"{name}.columns", f"{name}.columns.scale"] if f"{name}.columns" in present else [name]
 
-        names = ["x", "norm.weight", "rstd"] if self.norm is not None else columns("x") * self.trains_reader(needs)
+        normed = ["total" if self.summed else "x", "norm.weight", "norm.bias", "rstd"]
+        names = normed if self.norm is not None else columns("x") * self.trains_reader(needs)
         names += [f"{index}.y" for index in range(self.results.start)]
         for index in range(self.projections):
             names += columns(f"{index}.weight") * self.passes_on(index, needs) + [f"{index}.seed"]
         return [name for name in names if name in present] + [name for name in present if name.endswith(".amax")]
+
+
+def needed(inputs: dict[str, torch.Tensor]) -> dict[str, torch.dtype]:
+    """The dtype of each gradient that these inputs require. That of x serves an addend too."""
+    names = ["x" if name == "addend" else name for name, tensor in inputs.items() if tensor.requires_grad]
+    return {name: inputs[name].dtype for name in names}
 
 
 class Gradients(NamedTuple):

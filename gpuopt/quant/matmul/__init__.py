@@ -10,6 +10,7 @@ from gpuopt.quant.operand import Encoding, Operand, Product, find_copy, name_cop
 from gpuopt.runtime.device import Device, backend_of
 from gpuopt.runtime.memory import empty
 from gpuopt.runtime.plan import Tensors, planned
+from gpuopt.runtime.recording import compute
 
 backend = backend_of(__package__)
 
@@ -21,11 +22,13 @@ def can_share(device: Device, encoding: Encoding | None) -> bool:
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
     """Write one product, or several that `can_share`, accumulating in float32. On a GPU this is a part of a plan."""
-    a, b, out, bias = products[0]
+    a, b, out, bias, residual = products[0]
     if a.encoding.decoded:
         multiply(
             device, a.data, b.data.t(), out, bias, factors=(a.scale, b.scale) if a.encoding.header else (None, None)
         )
+        if residual is not None:
+            compute(torch.Tensor.add_, out.reshape(residual.shape), residual)
     else:
         backend(device).matmul(device, products)
 

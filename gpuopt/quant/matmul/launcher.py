@@ -62,7 +62,7 @@ def _hopper(
     staged = (256 if folded else 128) // products[0].out.itemsize  # what shared memory is left for
     described: list[tuple[Tensor | None, Describer | None]] = []
     for product in products:
-        (a, b, out, bias), (M, N, K) = product, product.sizes
+        (a, b, out, bias, residual), (M, N, K) = product, product.sizes
         described += describe_operands(config, product)
         described.append((out, Describer(out.dtype, (M, N), (N, 1), (64, staged), True)))
     described += [(None, None)] * (3 * _MOST_PRODUCTS - len(described))
@@ -76,13 +76,14 @@ def _hopper(
     constants = dict(config.constants(), PRODUCTS=len(products), SHARED=shared, LOCAL=a.encoding.local)
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
-    launch(*tensors, scales, None if bias is None else tuple(product.bias for product in products), partial_sums)
+    biases = None if bias is None else tuple(product.bias for product in products)
+    launch(*tensors, scales, biases, residual, partial_sums)
 
 
 def _plain(
     device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
 ) -> None:
-    ((a, b, out, bias),), (M, N, K) = products, products[0].sizes
+    ((a, b, out, bias, residual),), (M, N, K) = products, products[0].sizes
     assert a.scale is not None and b.scale is not None
     is_fp8 = b.encoding.folded or a.encoding.format.scale is FLOAT
     codes = [x.data.view(x.encoding.format.element.dtype) if is_fp8 and device.has_fp8 else x.data for x in (a, b)]
@@ -101,7 +102,8 @@ def _plain(
         OPERANDS=kernels.Operands(a.encoding, b.encoding, imprecise),
     )
     scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, (K, 1, 0), (1, K, 0))
-    Launch(tiled_matmul_kernel, schedule.units, scalars, constants)(*codes, out, None, bias, partial_sums, *scales)
+    launch = Launch(tiled_matmul_kernel, schedule.units, scalars, constants)
+    launch(*codes, out, None, bias, residual, partial_sums, *scales)
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
@@ -122,5 +124,5 @@ def matmul(device: Device, products: Sequence[Product]) -> None:
         tiles = config.tiles(1, M, N)
         whole = min(max(schedule.whole - first, 0), tiles)  # of this product's tiles
         finish = plan_finish(config, schedule._replace(whole=whole), M, N, tiles - whole)
-        finish(room[max(first - schedule.whole, 0) * area :], product.out, None, product.bias)
+        finish(room[max(first - schedule.whole, 0) * area :], product.out, None, product.bias, product.residual)
         first += tiles

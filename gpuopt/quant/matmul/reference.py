@@ -11,7 +11,7 @@ from gpuopt.runtime.device import Device
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
-    for a, b, out, bias in products:
+    for a, b, out, bias, residual in products:
         total = out.new_empty((a.data.shape[0], b.data.shape[0]), dtype=torch.float32)
         if a.encoding.folded and b.encoding.folded:
             assert a.scale is not None and b.scale is not None
@@ -21,3 +21,5 @@ def matmul(device: Device, products: Sequence[Product]) -> None:
         else:
             torch.mm(values_of(a), values_of(b).T, out=total)
         out.copy_((total if bias is None else total + bias).view(out.shape))
+        if residual is not None:
+            out += residual.view(out.shape)

@@ -1,11 +1,13 @@
 """The FP8 matmul that stores its result: out = a b^T, scaled, plus the bias, for up to three products.
 
+A lone product may be added to a residual.
+
 It is persistent, and the products' tiles make one list, so that together they fill their waves.
 """
 
 from typing import TypeAlias
 
-from gpuopt.ops.matmul.epilogue import add_bias, apply_factors, load_term
+from gpuopt.ops.matmul.epilogue import add_bias, add_residual, apply_factors, load_term
 from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.quant.matmul.hopper.loop import (
     HALF_M,
@@ -22,10 +24,11 @@ from gpuopt.quant.matmul.hopper.loop import (
 )
 from gpuopt.runtime.gluon import Descriptor, gl, jit, tma_store_wait
 from gpuopt.runtime.ring import await_slot, make_buffers
+from gpuopt.runtime.tiles import inside, offsets
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b, or None; each one's bias, or None; staging
+Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b; each one's bias; the residual; staging
 
 
 @jit
@@ -67,7 +70,7 @@ def _store(
     total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr, LOCAL: gl.constexpr
 ) -> None:
     """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
-    scales, biases, staging = epilogue
+    scales, biases, residual, staging = epilogue
     WIDTH: gl.constexpr = staging.shape[2]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
     unit, which, row, column = where
@@ -86,7 +89,8 @@ def _store(
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
             result = add_bias(piece, None if biases is None else _pick(biases, which), columns, N)
-            send(result.to(staging.dtype), out, [row, first], staging, 0)
+            places, present = offsets(rows.to(gl.int64), columns, N, 1), inside(rows, columns, M, N)
+            send(add_residual(result.to(staging.dtype), residual, places, present), out, [row, first], staging, 0)
 
 
 @jit
@@ -150,6 +154,7 @@ def hopper_fp8_kernel(
     b_blocks: Descriptor,
     scales: gl.tuple,
     biases: gl.tuple,
+    residual: gl.tensor,
     partial_sums: gl.tensor,
     whole: gl.tensor,
     tail: gl.tensor,
@@ -171,8 +176,8 @@ def hopper_fp8_kernel(
     work = (products, whole, tail, share, units, partial_sums)
     gl.warp_specialize(
         [
-            (_multiply, (work, feed, (scales, biases, top_out), 0, SHARED, LOCAL)),
-            (_multiply, (work, feed, (scales, biases, bottom_out), HALF_M, SHARED, LOCAL)),
+            (_multiply, (work, feed, (scales, biases, residual, top_out), 0, SHARED, LOCAL)),
+            (_multiply, (work, feed, (scales, biases, residual, bottom_out), HALF_M, SHARED, LOCAL)),
             (_load, (work, (a_blocks, b_blocks), feed)),
         ],
         [4, 1],
