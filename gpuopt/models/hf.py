@@ -52,13 +52,11 @@ def declared_heads(module: nn.Module) -> set[nn.Module]:
     return {head for child in module.children() for head in declared_heads(child)}
 
 
-def pretrained_models(module: nn.Module) -> list[nn.Module]:
-    """The outermost ones."""
-    return (
-        [module]
-        if is_pretrained(module)
-        else [found for child in module.children() for found in pretrained_models(child)]
-    )
+def pretrained_models(module: nn.Module, checkpointing: bool = False) -> list[Any]:
+    """The outermost ones; with `checkpointing`, the outermost that can checkpoint themselves."""
+    if is_pretrained(module) and (not checkpointing or module.supports_gradient_checkpointing):
+        return [module]
+    return [found for child in module.children() for found in pretrained_models(child, checkpointing)]
 
 
 def sample_inputs(model: Any, labels: bool) -> dict[str, Any]:
@@ -124,12 +122,6 @@ def kept_in_float32(model: nn.Module) -> set[nn.Module]:
         ]
         kept |= {module for name, module in owner.named_modules() for part in declared if f".{part}." in f".{name}."}
     return kept
-
-
-def own_checkpointers(module: nn.Module) -> list[Any]:
-    if is_pretrained(module) and module.supports_gradient_checkpointing:
-        return [module]
-    return [found for child in module.children() for found in own_checkpointers(child)]
 
 
 def _switch(model: Any, verb: str) -> Callable[..., None]:

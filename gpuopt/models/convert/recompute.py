@@ -35,7 +35,7 @@ def enable_own_checkpointing(model: nn.Module, blocks: list[nn.Module]) -> list[
 
     Returns the other blocks, for `checkpoint_block`. If this raises, nothing has changed.
     """
-    owners = hf.own_checkpointers(model)
+    owners = hf.pretrained_models(model, checkpointing=True)
     covered = {module for owner in owners for module in owner.modules()}
     others = [block for block in blocks if block not in covered and not isinstance(block, CheckpointPatch)]
     for block in others:
