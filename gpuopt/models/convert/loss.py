@@ -16,7 +16,7 @@ from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.hf import has_foreign_forward
 from gpuopt.models.trace.inputs import runs_of
 from gpuopt.models.trace.twin import Inputs, Twin, unwrapped
-from gpuopt.nn.deferred.logits import LazyLogits, Logits, LossScope
+from gpuopt.nn.deferred.logits import Logits, LossScope, lazy
 from gpuopt.nn.deferred.scope import Path, find
 from gpuopt.nn.deferred.value import resolve
 from gpuopt.nn.observers import is_unobserved, plain_class
@@ -77,9 +77,7 @@ def _returned(logits: Any) -> Any:
     """What the model's caller gets."""
     if not isinstance(logits, Logits) or logits.exists() or not logits.scope.has_fused:
         return logits.real()
-    if torch.is_grad_enabled():
-        return None
-    return logits if torch.compiler.is_compiling() else LazyLogits(logits, logits.dtype)
+    return None if torch.is_grad_enabled() else lazy(logits, logits.dtype)
 
 
 def _feeds_loss(owner: nn.Module, head: nn.Module, inputs: Inputs) -> str | None:

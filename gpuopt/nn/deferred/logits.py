@@ -1,6 +1,7 @@
 """The deferred values on the way from an output head to a cross-entropy, which then needs no logits."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.runtime import compat
 
 Tensor = torch.Tensor
-_LAYOUT = ("shape", "size", "dim", "ndim", "numel", "dtype", "device", "requires_grad", "is_floating_point")
+_LAYOUT = ("shape", "size", "dim", "ndim", "numel", "dtype", "requires_grad", "is_floating_point")
 _ALWAYS = Step()
 
 
@@ -76,7 +77,8 @@ class Logits(Deferred):
         return self.derive(method, logits)
 
     def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name == "mul" and len(args) == 2 and args[1] is self:
+        # The compiler cannot ask `is` of a symbolic number.
+        if name == "mul" and len(args) == 2 and isinstance(args[1], Logits) and args[1] is self:
             args = args[::-1]
         if args[0] is not self or self.exists():
             return None
@@ -160,47 +162,70 @@ class Logits(Deferred):
 
 
 class LazyLogits(Tensor):
-    """The logits of an evaluation, which are computed when they are first read."""
+    """The logits of an evaluation, which are computed when they are first read. `lazy` makes them."""
 
     _logits: Logits
+    _dtype: torch.dtype
     _weight_version: int | None
 
-    @staticmethod
-    def __new__(cls: Any, logits: Logits, dtype: torch.dtype) -> "LazyLogits":
-        self: Any = compat.make_wrapper(cls, logits.shape, dtype=dtype, device=logits.device)
-        self._logits, self._weight_version = logits, _version(logits.scope.weight)
-        return self
-
     def _read(self) -> Tensor:
-        weight = self._logits.scope.weight
-        is_freed = not weight.is_meta and weight.untyped_storage().nbytes() == 0
-        if not self._logits.exists() and (is_freed or _version(weight) != self._weight_version):
-            raise RuntimeError(
-                "fused_loss computes these logits when they are read, and the head's weight has been changed or "
-                "sharded since. Read them sooner, or call the model without labels"
-            )
-        if self._logits.dtype != self.dtype:
+        if not (self._logits.exists() or torch.compiler.is_compiling()):
+            weight = self._logits.scope.weight
+            is_freed = not weight.is_meta and weight.untyped_storage().nbytes() == 0
+            if is_freed or self._weight_version not in (None, _version(weight)):
+                raise RuntimeError(
+                    "fused_loss computes these logits when they are read, and the head's weight has been changed or "
+                    "sharded since. Read them sooner, or call the model without labels"
+                )
+        if self._logits.dtype != self._dtype:
             self._logits = self._logits._then("float", ())
-            self._logits.kind = self.dtype
+            self._logits.kind = self._dtype
         return self._logits.value() if self._logits.made is None else self._logits.made
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
-        if name in _LAYOUT:
+        if name in _LAYOUT or (cls is LazyLogits and _is_inspected()):
             with compat.without_subclass_functions():
                 return func(*args, **(kwargs or {}))
+        if name == "device":
+            return args[0]._logits.device
         if name == "float" and not args[0]._logits.exists():  # as accelerate does to every output
-            lazy = LazyLogits(args[0]._logits, torch.float32)
-            lazy._weight_version = args[0]._weight_version
-            return lazy
-        return cls.__torch_dispatch__(func, types, args, kwargs)
+            wide = lazy(args[0]._logits, torch.float32)
+            wide._weight_version = args[0]._weight_version
+            return wide
+        return _call_on_real(func, args, kwargs)
+
+
+class _DispatchedLogits(LazyLogits):
+    """These are also read by what bypasses `__torch_function__`, such as `torch.tensor`."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = compat.tree_map_only(cls, cls._read, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _call_on_real(func, args, kwargs)
+
+
+def lazy(logits: Logits, dtype: torch.dtype) -> LazyLogits:
+    """The compiler cannot make a wrapper that dispatches. Its tensor is a meta one, so a bypass finds no values."""
+    if torch.compiler.is_compiling():
+        made: Any = torch.empty(logits.shape, dtype=dtype, device="meta").as_subclass(LazyLogits)
+    else:
+        made = compat.make_wrapper(_DispatchedLogits, logits.shape, dtype=dtype, device=logits.device)
+    made._logits, made._dtype, made._weight_version = logits, dtype, _version(logits.scope.weight)
+    return made
+
+
+def _is_inspected() -> bool:
+    """In `__torch_function__`: whether the compiler is looking at a tensor that has crossed a graph break."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._subclasses."))
+
+
+def _call_on_real(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = compat.tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs or {}))
+    return func(*args, **kwargs)
 
 
 def _version(weight: Tensor) -> int | None:
-    return None if weight.is_inference() else weight._version
+    return None if torch.compiler.is_compiling() or weight.is_inference() else weight._version

@@ -300,10 +300,33 @@ def test_an_evaluations_logits_are_computed_when_they_are_read(real_device, mode
         stale.argmax(-1)
 
 
-def test_a_trainer_predicts_and_evaluates(tmp_path):
+@pytest.mark.parametrize("breaks", [False, True], ids=["whole", "graph break"])
+def test_a_compiled_evaluations_logits_are_computed_when_they_are_read(real_device, breaks):
+    plain, inputs = build("gemma2", real_device, use_cache=False), batch(real_device)
+    model = fused(plain)
+
+    def evaluate():
+        output = model(**inputs)
+        if breaks:
+            torch._dynamo.graph_break()
+        return output.loss + 1, output.logits.float()
+
+    with torch.no_grad(), torch.autocast(real_device.type, torch.bfloat16):
+        found = torch.compile(evaluate, fullgraph=not breaks, dynamic=not breaks, backend="aot_eager")()[1]
+        expected = plain(**inputs).logits.float()
+    assert isinstance(found, torch.Tensor)
+    assert (found.shape, found.dtype, found.device) == (expected.shape, expected.dtype, expected.device)
+    assert not found._logits.exists()
+    assert_same(found.detach(), expected)
+
+
+@pytest.mark.parametrize("compiled, bf16", [(False, True), (True, False), (True, True)])
+def test_a_trainer_predicts_and_evaluates(tmp_path, compiled, bf16):
     plain, rows = build(), [{name: value[0] for name, value in batch().items()} for _ in range(3)]
-    options = transformers.TrainingArguments(tmp_path, use_cpu=True, bf16=True, report_to=[], disable_tqdm=True)
+    options = transformers.TrainingArguments(tmp_path, use_cpu=True, bf16=bf16, report_to=[], disable_tqdm=True)
     found, expected = (transformers.Trainer(model, options) for model in (fused(plain), plain))
+    if compiled:
+        found.model.compile(backend="eager")
     assert_same(*(torch.as_tensor(trainer.predict(rows).predictions) for trainer in (found, expected)))
     with Recorder() as recorder:
         loss = found.evaluate(rows)["eval_loss"]
