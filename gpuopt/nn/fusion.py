@@ -8,14 +8,14 @@ import torch
 from gpuopt.nn.deferred.value import resolve
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
-from gpuopt.nn.observers import is_unobserved
+from gpuopt.nn.observers import runs_as_stock
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.checks import is_local_float
 
 
 def is_fusable(module: Any, kind: type[Quantized] | type[FusableNorm]) -> bool:
     """Whether the module is of this kind, with gpuopt's own forward and nothing that watches it."""
-    return isinstance(module, kind) and module._is_stock() and is_unobserved(module)
+    return isinstance(module, kind) and runs_as_stock(module)
 
 
 def fuse(

@@ -64,3 +64,8 @@ def is_unobserved(module: nn.Module) -> bool:
         if torch.is_grad_enabled():
             _observed_last.discard(module)
     return True
+
+
+def runs_as_stock(module: Any) -> bool:
+    """Whether a module of gpuopt's still has gpuopt's own forward, and nothing that watches it."""
+    return module._is_stock() and is_unobserved(module)

@@ -37,13 +37,14 @@ def _described(node: Node) -> str | None:
     count = len(node.layers) - (node.activation is not None)
     if quantizes_none(node.layers[0].recipe):
         return f"gated {node.activation}" if node.activation and count == 2 else None
-    if count == 1 and node.activation is None and not node.has_norm:
+    if count == 1 and node.activation is None and not node.joins:
         return None
     first = "Linear" if len(node.readers) == 1 else f"{count} Linears"
     steps = (
         [first, ("gated " * (len(node.readers) < count)) + node.activation, "Linear"] if node.activation else [first]
     )
-    return " > ".join(["RMSNorm"] * node.has_norm + steps)
+    last = ["residual"] * ("residual" in node.joins)
+    return " > ".join([join for join in node.joins if join not in last] + steps + last)
 
 
 def _left_alone(model: nn.Module) -> dict[str, str]:

@@ -10,7 +10,7 @@ from torch import nn
 from gpuopt.models.convert.patching import Patch
 from gpuopt.models.discover import activation_of, own_class
 from gpuopt.models.trace.dataflow import record_dataflows
-from gpuopt.nn.deferred.layers import track
+from gpuopt.nn.deferred.layers import returned, track
 from gpuopt.nn.deferred.scope import Dataflow, Scope
 from gpuopt.nn.deferred.value import Deferred, InTuples, resolve
 from gpuopt.nn.fusion import fuse, is_fusable
@@ -36,8 +36,8 @@ class DataflowPatch(Patch):
         rotates = torch.compiler.is_compiling() and any([fusion.kind.endswith("rotary") for fusion in flow.fusions])
         if rotates and not compiles_a_subgraph():
             with InTuples():
-                return resolve(self._original.forward(self, *tracked, **keywords))
-        return resolve(self._original.forward(self, *tracked, **keywords))
+                return returned(self, self._original.forward(self, *tracked, **keywords))
+        return returned(self, self._original.forward(self, *tracked, **keywords))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has no dataflow, so the module is recorded by itself."""

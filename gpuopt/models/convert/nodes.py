@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gpuopt.models.convert.fused import SequentialPatch, find_runs
-from gpuopt.nn.deferred.scope import Dataflow, Fusion, allows, find
+from gpuopt.nn.deferred.scope import JOINS, Dataflow, Fusion, allows, find
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.observers import has_own_forward
@@ -26,7 +26,7 @@ class Node(NamedTuple):
     module: str
     layers: list[Any]
     activation: str | None
-    has_norm: bool
+    joins: list[str]  # those of `JOINS` that it has
     obstacle: str | None  # why its layers are called one by one, if they are
 
     @property
@@ -46,18 +46,19 @@ def find_fusions(model: nn.Module) -> list[Recorded]:
 
 def find_nodes(model: nn.Module, fusions: list[Recorded]) -> Iterator[Node]:
     """Those among the model's `fusions`, and then those of its Sequentials."""
-    normed = {layers[0] for _, layers, kind, is_deferred in fusions if kind == "norm" and is_deferred}
+    joined = {(layers[0], kind) for _, layers, kind, is_deferred in fusions if kind in JOINS and is_deferred}
     recorded = set()
     for name, layers, kind, is_deferred in fusions:
-        if layers and kind != "norm":
+        if layers and kind not in JOINS:
             recorded.add(layers[0])
             activation = None if kind == "projections" else kind
-            yield Node(name, layers, activation, layers[0] in normed, _obstacle(layers, is_deferred))
+            joins = [join for join in JOINS if (layers[0], join) in joined]
+            yield Node(name, layers, activation, joins, _obstacle(layers, is_deferred))
     for name, module in model.named_modules():
         if isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
             for norm, layers, activation in find_runs(module):
                 if layers[0] not in recorded:
-                    yield Node(name, layers, activation, norm is not None, _obstacle(layers, True))
+                    yield Node(name, layers, activation, [] if norm is None else ["RMSNorm"], _obstacle(layers, True))
 
 
 def _is_deferred(module: nn.Module, flow: Dataflow, fusion: Fusion) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from gpuopt.models import discover, hf
 from gpuopt.models.trace.inputs import guessed_inputs, runs_of
 from gpuopt.models.trace.twin import Inputs, Twin
-from gpuopt.nn.deferred.layers import Projected, Tracked, track
+from gpuopt.nn.deferred.layers import Branch, Projected, Summed, Tracked, returned, track
 from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, is_asked_by_forward
 from gpuopt.nn.deferred.source import Normed
 from gpuopt.nn.deferred.value import Deferred, resolve
@@ -48,6 +48,8 @@ class _Log:
         self.norms: dict[str, list[tuple[_Log, str]]] = {}  # for a normed value, those that lead out to the norm
         self.needed, self.barred, self.kept = set[str](), set[str](), set[str]()
         self.mlps: dict[Fusion, str] = {}  # with the key of the input
+        self.centered, self.sums, self.branches = set[str](), set[str](), set[str]()
+        self.residuals: dict[Path, set[str]] = defaultdict(set)  # by an MLP's first layer, its outputs that were added
         self.rotations: dict[Fusion, None] = {}
         self.fusions: dict[Fusion, None] = {}
         self.groups: dict[str, list[tuple[Path, ...]]] = defaultdict(list)
@@ -67,7 +69,13 @@ class _Log:
         for log, key in chain:
             log.kept.update(_ancestors(key))
         log, key = chain[-1]
-        log.keep(Fusion("norm", (key,), (log.paths[self.readers[source][layer]],)))
+        first, read = (log.paths[self.readers[source][layer]],), key.rpartition("/")[0]
+        log.keep(Fusion("LayerNorm" if key in log.centered else "RMSNorm", (key,), first))
+        if read in log.sums - log.needed:
+            log.keep(Fusion("sum", (key,), first))
+        for branch in log.residuals.get(first[0], ()):
+            if branch not in log.needed and log.can_defer([branch]):
+                log.keep(Fusion("residual", (branch,), first))
         return True
 
     def choose(self) -> None:
@@ -94,9 +102,9 @@ class _Log:
             for argument, given in self.arguments.items()
             if argument[0] in self.kept or any(key in log.kept for log, key in given)
         ]
+        needed = self.needed & (self.sums | self.norms.keys())
         steps = {
-            key: Step(tuple(self.receivers[key]), tuple(self.groups[key]), key in self.needed and key in self.norms)
-            for key in sorted(self.kept)
+            key: Step(tuple(self.receivers[key]), tuple(self.groups[key]), key in needed) for key in sorted(self.kept)
         }
         return Dataflow(tuple(arguments), steps, tuple(self.fusions)) if arguments else None
 
@@ -106,8 +114,8 @@ class _RecordingScope(Scope):
         super().__init__(twin, {}, device)
         self.log, self.made = log, list[weakref.ref[Deferred]]()
 
-    def step(self, key: str) -> Step:
-        return Step()
+    def step(self, key: str) -> Step | None:
+        return None if key in self.log.branches and key in self.log.barred else Step()
 
     def note(self, event: str, value: Any, *details: Any) -> None:
         log = self.log
@@ -120,6 +128,8 @@ class _RecordingScope(Scope):
         elif event == "rotary":
             kind = "normed rotary" if details[0] else "rotary"
             log.rotations[Fusion(kind, tuple(each.key for each in value))] = None
+        elif event == "residual" and (first := log.paths.get(value.hidden.gate.layer)) is not None:
+            log.residuals[first].add(value.key)
         elif event == "mlp":
             parts, down = details
             layers = [log.paths.get(layer) for layer in (*(part.layer for part in parts), down)]
@@ -133,6 +143,9 @@ class _RecordingScope(Scope):
             self.log.readers[value.source.key][self.log.paths[value.layer]] = value.layer
         elif isinstance(value, Normed):
             self.log.norms[value.key] = [(self.log, value.key)]
+            self.log.centered.update([value.key] * value.form.norm.centered)
+        elif isinstance(value, Summed | Branch):
+            (self.log.sums if isinstance(value, Summed) else self.log.branches).add(value.key)
         elif isinstance(value, Tracked) and value.outer is not None:
             outer: Any = value.outer
             self.log.norms[value.key] = [(self.log, value.key), *outer.scope.log.norms[outer.key]]
@@ -194,10 +207,20 @@ class _Recorder:
             callers = log.arguments.setdefault(arguments[-1], [])
             callers += [(value.scope.log, value.key)] if isinstance(value, Deferred) else []  # type: ignore[attr-defined]
         tracked = track(lambda _: scope, arguments, args, kwargs)
-        output = resolve(forward(*tracked[0], **tracked[1]))
+        try:
+            output = returned(twin, forward(*tracked[0], **tracked[1]))
+        except Exception:
+            if log.branches <= log.barred:
+                raise
+            log.barred |= log.branches  # it may take all but those
+            return self._in_scope(module, forward, args, kwargs)
         del tracked
         # One that is still alive has been stored somewhere, and whoever reads it there expects a tensor.
-        log.barred.update(value.key for reference in scope.made if (value := reference()) is not None)
+        if branches := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Branch)]:  # they hold some of these
+            branches[0].scope.made += scope.made  # type: ignore[attr-defined]
+        else:
+            for value in [value for reference in scope.made if (value := reference()) is not None]:
+                value.scope.log.barred.add(value.key)  # type: ignore[attr-defined]
         return output
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from gpuopt.nn.deferred.rotary import Heads
 from gpuopt.nn.deferred.scope import Scope
-from gpuopt.nn.deferred.source import Normed, Source, is_last, norm_of
+from gpuopt.nn.deferred.source import Normed, Source, Stream, is_last, norm_of
 from gpuopt.nn.deferred.value import VIEWS, VIEWS_AND_PARTS, Deferred, resolve
 from gpuopt.ops.activation.function import APPROXIMATIONS, gelu, swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
@@ -18,15 +18,18 @@ Tensor = torch.Tensor
 _ABSENT = object()
 
 
-class Tracked(Source):
+class Tracked(Stream):
     """A module's input, or what it has been added to or viewed as. It may be a deferred norm of the caller's."""
+
+    outer: Source | None = None  # that norm
 
     def __init__(self, scope: Scope, given: Any) -> None:
         super().__init__(scope)
-        self.outer: Source | None = given if isinstance(given, Source) else None  # if its norm is still to compute
-        if self.outer is None:
+        if isinstance(given, Source):
+            self.outer = given
+        else:
+            self.is_free = True
             self.keep(given)
-        self.is_free = self.outer is None
 
     def compute(self) -> Tensor:
         assert self.outer is not None
@@ -40,21 +43,34 @@ class Tracked(Source):
         return super().is_open() and (self.outer is None or self.outer.is_open())
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
-        return self.outer.sizes() if self.outer is not None else (self.made.shape, self.made.dtype)  # type: ignore[union-attr]
+        return super().sizes() if self.outer is None else self.outer.sizes()
 
-    def operands(self) -> tuple[Tensor, Any]:
-        return super().operands() if self.outer is None or self.before is not None else self.outer.operands()
+    def pending(self) -> Normed | None:
+        return None if self.outer is None or self.before is not None else self.outer.pending()
 
     def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in ("add", "add_") and len(args) == 2 and not kwargs and self.is_free:
-            first, second = args
-            if all([isinstance(x, (Tensor, Deferred)) for x in args]):
-                first = first.real(name == "add_") if isinstance(first, Deferred) else first
-                second = second.real() if isinstance(second, Deferred) else second
-                return self.follow("add", first + second if name == "add" else first.add_(second))
+            other = args[1] if args[0] is self else args[0]
+            if name == "add" and (total := self._plus(other)) is not None:
+                return total
+            if isinstance(other, (Deferred, Tensor)):
+                first = args[0].real(name == "add_") if isinstance(args[0], Deferred) else args[0]
+                return self.follow("add", first + resolve(args[1]) if name == "add" else first.add_(resolve(args[1])))
         if name in VIEWS and args[0] is self and self.is_free:
             return self.follow("view", getattr(self.real(True), name)(*args[1:], **kwargs))
         return super().take(name, args, kwargs)
+
+    def _plus(self, other: Any) -> Any:
+        """The sum, if a node makes it or may."""
+        if isinstance(other, Branch) and (total := other.added_to(self)) is not None:
+            return self.follow("add", total)
+        if isinstance(other, Tracked) and other.is_free and other.scope is self.scope:
+            other.taken = {**other.taken, "addend": 1}
+        elif is_local_float(other := resolve(other)) and other.device == self.device:
+            other = Tracked(self.scope, other)
+        else:
+            return None
+        return self.derive("add", Summed(self, other)) if other.shape == self.shape else None
 
     def follow(self, name: str, result: Tensor) -> Any:
         fits = is_local_float(result) and result.device == self.device
@@ -65,6 +81,31 @@ class Tracked(Source):
 
     def normalize(self, form: Any) -> Any:
         return self.derive("norm", TrackedNorm(self, form))
+
+
+class Summed(Tracked):
+    """A residual sum, which the norm that reads it can make."""
+
+    is_free = True
+
+    def __init__(self, first: Tracked, second: Tracked) -> None:
+        Deferred.__init__(self, first.scope)
+        (shape, own), other = first.sizes(), second.dtype
+        self.expected = shape, torch.promote_types(own, other)
+        self.parts: Sequence[Tracked] = (first, second) if own == self.expected[1] else (second, first)
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        return self.expected if self.made is None else super().sizes()
+
+    def keep(self, made: Tensor) -> None:
+        super().keep(made)
+        self.parts = ()  # their memory may go
+
+    def terms(self) -> tuple[Tensor, Tensor | None]:
+        return (self.parts[0].residual(), self.parts[1].residual()) if self.parts else super().terms()
+
+    def compute(self) -> Tensor:
+        return self.parts[0].residual() + self.parts[1].residual()
 
 
 class TrackedNorm(Normed):
@@ -79,7 +120,7 @@ class Projected(Deferred):
         super().__init__(source.scope)
         self.source, self.layer, self.whole, self.half = source, layer, whole, half
         self.halves: Sequence[Tensor] = ()
-        self.will_read(*layer._parameters.values())
+        self.will_call(layer)
 
     def compute(self) -> Tensor:
         if self.whole is None:
@@ -154,25 +195,67 @@ class Activated(Deferred):
             return self.derive("gate", Activated(self.gate, self.kind, up, self))
         return None
 
-    def project(self, layer: nn.Module) -> Tensor:
-        parts: Sequence[Projected] = [self.gate] if self.up is None else [self.gate, self.up]
-        ungated = self if self.ungated is None else self.ungated
-        self.scope.note("mlp", self, parts, layer)
-        if all(
-            [
-                value.made is None
-                for value in (self, ungated, *[part if part.whole is None else part.whole for part in parts])
-            ]
-        ):
-            for part in parts:
-                part.check_parameters()
-            halves = [None if part.whole is None else part.half for part in parts]
-            outputs = self.gate.source.run([*[part.layer for part in parts], layer], self.kind, halves)
-            if outputs is not None:
-                for value in (self, ungated, *parts):
-                    value.is_skipped = True
-                return outputs[0]
-        return layer._multiply(self.value())  # type: ignore[operator]
+    def project(self, layer: Any) -> Any:
+        self.scope.note("mlp", self, self.parts(), layer)
+        normed = self.gate.source.pending()
+        return self.output(layer) if normed is None else normed.derive("mlp", Branch(normed, self, layer))
+
+    def parts(self) -> Sequence[Projected]:
+        return [self.gate] if self.up is None else [self.gate, self.up]
+
+    def run(self, layer: Any, adds: bool = False) -> Tensor | None:
+        """The whole MLP as one node, if none of it has been computed and its layers allow."""
+        parts, ungated = self.parts(), self if self.ungated is None else self.ungated
+        wholes = [part if part.whole is None else part.whole for part in parts]
+        if not all([value.made is None for value in (self, ungated, *wholes)]):
+            return None
+        for part in parts:
+            part.check_parameters()
+        halves = [None if part.whole is None else part.half for part in parts]
+        outputs = self.gate.source.run([*[part.layer for part in parts], layer], self.kind, halves, adds)
+        if outputs is None:
+            return None
+        for value in (self, ungated, *parts):
+            value.is_skipped = True
+        return outputs[0]
+
+    def output(self, layer: Any) -> Tensor:
+        output = self.run(layer)
+        return layer._multiply(self.value()) if output is None else output
+
+
+class Branch(Deferred):
+    """The output of an MLP behind a norm. It is a value of the module that called the norm, and is returned to that."""
+
+    def __init__(self, normed: Normed, hidden: Activated, layer: Any) -> None:
+        super().__init__(normed.scope)
+        self.normed, self.hidden, self.layer = normed, hidden, layer
+        self.will_call(layer)
+
+    def sizes(self) -> tuple[torch.Size, torch.dtype]:
+        shape, dtype = self.hidden.sizes()
+        return shape[:-1] + self.layer._matrix().shape[:1], dtype
+
+    def compute(self) -> Tensor:
+        return self.hidden.output(self.layer)
+
+    def added_to(self, stream: Stream) -> Tensor | None:
+        """Its sum with the input of its norm, if its node can make that."""
+        if stream is not self.normed.parent or self.made is not None or self.is_skipped:
+            return None
+        self.check_parameters()
+        total = self.hidden.run(self.layer, adds=True)
+        if total is not None:
+            self.is_skipped = True
+            self.scope.note("residual", self)
+        return total
+
+
+def returned(module: nn.Module, output: Any) -> Any:
+    """What a call of the module gives its caller: real values, but for any that are the caller's own."""
+    return resolve(
+        output, lambda value: value if type(value) is Branch and value.scope.module is not module else value.real()
+    )
 
 
 def track(

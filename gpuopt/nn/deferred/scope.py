@@ -10,6 +10,7 @@ from gpuopt.nn.observers import is_unobserved
 from gpuopt.runtime.compat import saved_tensors_hooks
 
 Path = tuple[str, ...]  # from a module to one inside it
+JOINS = ("sum", "RMSNorm", "LayerNorm", "residual")  # the steps that can join a node, in their order
 
 
 class Step(NamedTuple):
@@ -23,9 +24,9 @@ class Step(NamedTuple):
 class Fusion(NamedTuple):
     """For the report."""
 
-    kind: str  # "projections", "rotary", "norm", or an MLP's activation
+    kind: str  # "projections", an MLP's activation, "rotary", "normed rotary", or one of `JOINS`
     keys: tuple[str, ...]  # of the values that must be deferred
-    layers: tuple[Path, ...] = ()  # of a "norm", the first of the node that it joins
+    layers: tuple[Path, ...] = ()  # of a step that joins a node, that node's first
 
 
 class Dataflow(NamedTuple):

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from gpuopt.nn.deferred.scope import Scope
 from gpuopt.nn.deferred.value import Deferred
-from gpuopt.nn.observers import is_unobserved
+from gpuopt.nn.observers import runs_as_stock
 from gpuopt.ops.norm.function import DEFAULT_EPS, normalize_last, result_dtype
 from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.quant.linear.function import try_fused
-from gpuopt.quant.linear.node import Projection
+from gpuopt.quant.linear.node import Projection, Residual
 from gpuopt.runtime.checks import is_local_float
 
 Tensor = torch.Tensor
@@ -51,63 +50,102 @@ def _half(layer: Projection, half: int | None, parts: dict[int, Any], index: int
 
 
 class Source(Deferred):
-    def __init__(self, scope: Scope) -> None:
-        super().__init__(scope)
-        self.early: list[tuple[Any, Tensor]] = []  # layers that have run with another, and their outputs
+    early: Sequence[tuple[Any, Tensor]] = ()  # layers that have run with another, and their outputs
 
-    def operands(self) -> tuple[Tensor, Form | None]:
-        """A tensor, and any norm of it that has not been computed."""
-        return self.value(), None
+    def pending(self) -> "Normed | None":
+        """The norm that this value is, if that has not been computed."""
+        return None
 
     def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         form = norm_of(name, args, kwargs)
         return None if form is None else self.normalize(form)
 
     def run(
-        self, layers: Sequence[Any], activation: str | None = None, halves: Sequence[int | None] = ()
+        self,
+        layers: Sequence[Any],
+        activation: str | None = None,
+        halves: Sequence[int | None] = (),
+        adds: bool = False,
     ) -> Sequence[Tensor] | None:
-        """The outputs of one node, or None if the layers do not allow it. An MLP may take `halves` of its first."""
-        if not all([hasattr(layer, "_projection") and layer._is_stock() and is_unobserved(layer) for layer in layers]):
+        """The outputs of one node, or None if the layers do not allow it.
+
+        An MLP may take `halves` of its first layer. If it `adds`, the input of the pending norm is added to its output.
+        """
+        if not all([hasattr(layer, "_projection") and runs_as_stock(layer) for layer in layers]):
             return None
         projections, parts = [layer._projection() for layer in layers], {}  # type: tuple[list[Any], dict[int, Any]]
         for index, half in enumerate(halves):
             projections[index] = _half(projections[index], half, parts, 0 if layers[index] is layers[0] else index)
-        x, form = self.operands()
-        outputs = None if form is None else try_fused(x, projections, activation, form)
-        return try_fused(self.value(), projections, activation) if outputs is None else outputs
+        normed = self.pending()
+        outputs = None if normed is None else normed.join(projections, activation, adds)
+        return try_fused(self.value(), projections, activation) if outputs is None and not adds else outputs
 
     def output(self, layer: Any) -> Tensor:
         """A layer's. The others of its group run with it, and their outputs wait for their calls."""
         for index, (other, output) in enumerate(self.early):
             if other is layer:
-                self.early = self.early[:index] + self.early[index + 1 :]
+                self.early = [*self.early[:index], *self.early[index + 1 :]]
                 return output
         layers = self.scope.group(self.key, layer)
         outputs = self.run(layers)
         if outputs is None:
             return layer._multiply(self.value())
-        self.early = self.early + [pair for pair in zip(layers, outputs, strict=True) if pair[0] is not layer]
+        self.early = [*self.early, *[pair for pair in zip(layers, outputs, strict=True) if pair[0] is not layer]]
         return next(iter([output for other, output in zip(layers, outputs, strict=True) if other is layer]))
 
 
+class Stream(Source):
+    """A tensor that may be both normalized and added to, as a block's residual is."""
+
+    onward: Tensor | None = None  # the same values, whose gradient a node adds to that of its norm
+
+    def residual(self) -> Tensor:
+        """The value, for a sum or a node."""
+        value = self.value()
+        return value if self.onward is None or self.before is not None else self.onward
+
+    def terms(self) -> tuple[Tensor, Tensor | None]:
+        """The value, or the two tensors whose sum it is."""
+        return self.residual(), None
+
+
 class Normed(Source):
-    def __init__(self, parent: Deferred, form: Form) -> None:
+    def __init__(self, parent: Stream, form: Form) -> None:
         super().__init__(parent.scope)
         self.parent, self.form = parent, form
         self.will_read(form.weight, form.bias)
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
-        return self.parent.shape, self.form[1].dtype
+        return self.parent.sizes()[0], self.form.norm.dtype
 
-    def operands(self) -> tuple[Tensor, Form | None]:
-        if self.made is not None:
-            return self.value(), None
+    def pending(self) -> "Normed | None":
+        return self if self.made is None else None
+
+    def join(self, projections: Sequence[Projection], activation: str | None, adds: bool) -> Sequence[Tensor] | None:
+        """The outputs of a node that starts with this norm, and with any sum before it."""
         self.check_parameters()
+        parent, (x, addend) = self.parent, self.parent.terms()
+        use = "added" if adds else "passed" if self.scope.grad and x.requires_grad and addend is None else None
+        outputs = try_fused(x, projections, activation, self.form, Residual(use, addend))
+        if outputs is None:
+            return None
         self.is_skipped = True
-        return self.parent.value(), self.form
+        if addend is not None:
+            parent.keep(outputs[-1])
+            parent.is_skipped = True
+        elif use == "passed":
+            parent.onward = outputs[-1]
+        else:
+            return outputs
+        return outputs[:-1]
 
     def compute(self) -> Tensor:
-        return normalize_last(self.parent.value(), self.form)[0]
+        x, addend = self.parent.terms()
+        outputs = normalize_last(x, self.form, addend)
+        if addend is not None:
+            self.parent.keep(outputs[1])
+            self.parent.is_skipped = True
+        return outputs[0]
 
 
 def fits(x: Deferred, form: Form | None) -> bool:

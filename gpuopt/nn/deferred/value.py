@@ -34,6 +34,7 @@ class Deferred:
     is_free = False  # the real value exists already
     is_skipped = False  # a fused node has run without it
     reads: tuple[tuple[Tensor, int], ...] = ()  # the parameters that it will read, and their versions
+    calls: tuple[Any, tuple[Any, ...]] = None, ()  # a layer, and the parameters that `functional_call` may take back
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.taken = scope, {}  # type: tuple[Scope, dict[str, int]]
@@ -83,8 +84,14 @@ class Deferred:
         if not torch.compiler.is_compiling():
             self.reads = tuple([(x, x._version) for x in parameters if x is not None and not x.is_inference()])
 
+    def will_call(self, layer: Any) -> None:
+        self.calls = layer, tuple(layer._parameters.values())
+        self.will_read(*self.calls[1])
+
     def check_parameters(self) -> None:
-        if any([parameter._version != version for parameter, version in self.reads]):
+        layer, held = self.calls
+        swapped = [] if layer is None else [a is not b for a, b in zip(layer._parameters.values(), held, strict=False)]
+        if any(swapped) or any([parameter._version != version for parameter, version in self.reads]):
             raise _refusal(self.scope, "changed a layer's weight between that layer's call and its fused node")
 
     def has_changed(self) -> bool:
