@@ -169,6 +169,8 @@ def row_ops():
         results.append(sum(gpuopt.add_rms_norm(x, x, (width,), weight)))
     for width in (5120, 20000):  # strided rows go through shared memory
         results += [gpuopt.rms_norm(leaf(width, 64).T, (width,), leaf(width)), gpuopt.softmax(leaf(width, 64).T, 1)]
+    for x in (leaf(64, 768), leaf(64, 4096, dtype=torch.float32), leaf(40000, 64).T):
+        results.append(gpuopt.layer_norm(x, x.shape[1:], leaf(x.shape[1]), leaf(x.shape[1])))
     results += [
         gpuopt.softmax(leaf(1024, width), dim)
         for width, dim in ((4096, 1), (50257, 1), (65536, 1), (128256, 1), (4096, 0))

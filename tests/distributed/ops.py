@@ -124,6 +124,7 @@ def norms_and_activations_take_any_placement(mesh):
     cases = {  # the function, its tensors, and whether it needs whole rows
         "rms_norm": (lambda x, w: gpuopt.rms_norm(x, (33,), w, weight_offset=1.0), (x, vector), True),
         "add_rms_norm": (lambda x, r, w: gpuopt.add_rms_norm(x, r, (33,), w), (x, other, vector), True),
+        "layer_norm": (lambda x, w, b: gpuopt.layer_norm(x, (33,), w, b), (x, vector.flip(0), vector), True),
         "gelu": (lambda x, bias: gpuopt.gelu(x, bias=bias), (x, vector), False),
         "swiglu": (gpuopt.swiglu, (x, other), False),
     }

@@ -26,6 +26,10 @@ def norm(x, weight=None, function=gpuopt.rms_norm, **options):
     return function(x, x.shape[-1:], weight, EPS, **options)
 
 
+def layer_norm(x, weight=None, bias=None, function=gpuopt.layer_norm):
+    return function(x, x.shape[-1:], weight, bias, EPS)
+
+
 def add_norm(x, residual, weight=None, **options):
     return gpuopt.add_rms_norm(x, residual, x.shape[-1:], weight, EPS, **options)
 
@@ -56,6 +60,7 @@ class Case(NamedTuple):
 CASES = {
     "rms_norm": Case(norm, partial(norm, function=F.rms_norm), "xv"),
     "add_rms_norm": Case(add_norm, torch_add_norm, "xxv"),
+    "layer_norm": Case(layer_norm, partial(layer_norm, function=F.layer_norm), "xvv"),
     "gelu": Case(gpuopt.gelu, F.gelu, "x"),
     "gelu-bias": Case(lambda x, bias: gpuopt.gelu(x, bias=bias), lambda x, bias: F.gelu(x + bias), "xv"),
     "swiglu": Case(gpuopt.swiglu, lambda gate, up: F.silu(gate) * up, "xx"),

@@ -62,8 +62,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> torch.Tensor:
     """`F.layer_norm` in one kernel, which saves only the input and two float32 for each row."""
-    if eps is None:
-        raise ValueError("eps must be a finite number that is not negative; got None")
+    if not (isinstance(eps, NUMBERS) and 0 <= eps < math.inf):
+        raise ValueError(f"eps must be a finite number that is not negative; got {eps!r}")
     return _checked("input", (input, None, weight, bias), normalized_shape, eps, centered=True)[0]
 
 

@@ -16,6 +16,18 @@ def row_mean(values: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def center_of(tile: tl.tensor, present: tl.tensor, width: tl.tensor, SOURCE: tl.constexpr) -> tl.tensor:
+    """The mean of whole rows that are stored as SOURCE. A constant row's must be exact, since its rstd is huge.
+
+    A float32 sum of 16-bit values has bits to spare. Otherwise the mean of what remains corrects its rounding.
+    """
+    mean = tl.div_rn(tl.sum(tile, 1), width.to(tl.float32))
+    if SOURCE.is_fp32():
+        mean += row_mean(centered(tile, mean, present, True), width)
+    return mean
+
+
+@triton.jit
 def weighted(
     values: tl.tensor, weight: tl.tensor, columns: tl.tensor, width: tl.tensor, OFFSET: tl.constexpr
 ) -> tl.tensor:
@@ -53,6 +65,12 @@ def normalize(
 def centered(tile: tl.tensor, mean: tl.tensor, present: tl.tensor, CENTERED: tl.constexpr) -> tl.tensor:
     """What is not `present` stays zero."""
     return tl.where(present, tile - mean[:, None], 0.0) if CENTERED else tile
+
+
+@triton.jit
+def _less(tile: tl.tensor, mean: tl.tensor, CENTERED: tl.constexpr) -> tl.tensor:
+    """The backward needs no mask here, since what is not present meets a gradient of zero."""
+    return tile - mean[:, None] if CENTERED else tile
 
 
 @triton.jit
@@ -114,24 +132,26 @@ def norm_kernel(
     """
     rows = span(tl.program_id(0), HEIGHT)
     tiles = 1 if WHOLE else tl.cdiv(width, WIDTH).to(tl.int32)
+    SOURCE: tl.constexpr = (x if total is None else total).dtype.element_ty
     if WHOLE:
         columns = tl.arange(0, WIDTH)
         values = _read((x, x_strides, residual, residual_strides), total, rows, columns, (height, width))
-        mean = row_mean(values, width)
+        mean = center_of(values, inside(rows, columns, height, width), width, SOURCE)
         squares = centered(values, mean, inside(rows, columns, height, width), CENTERED)
         squares *= squares
     else:
-        sums, squares = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+        mean, squares = tl.zeros((HEIGHT,), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
         if CENTERED:
-            for j in range(tiles):
-                sums += _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
-        mean = row_mean(sums, width)
+            for j in range(tiles + 1):  # a running mean. The first tile comes twice, which corrects its rounding
+                k = tl.maximum(j - 1, 0)
+                part = _read((x, x_strides, residual, residual_strides), total, rows, span(k, WIDTH), (height, width))
+                part = centered(part, mean, inside(rows, span(k, WIDTH), height, width), CENTERED)
+                mean += row_mean(part, tl.minimum((k + 1).to(tl.int64) * WIDTH, width))
         for j in range(tiles):
             part = _read((x, x_strides, residual, residual_strides), total, rows, span(j, WIDTH), (height, width))
             part = centered(part, mean, inside(rows, span(j, WIDTH), height, width), CENTERED)
             squares += part * part
     rstd = rstd_of(squares, width, eps)
-    SOURCE: tl.constexpr = (x if total is None else total).dtype.element_ty
 
     for j in range(tiles):
         these = span(tiles - 1 - j, WIDTH)
@@ -170,15 +190,15 @@ def norm_overlap_kernel(
     """
     rows = span(tl.program_id(0), HEIGHT)
     rstd, mean = load_stats(stats, rows, height, CENTERED)
-    products, sums = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    products, drift = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT,), tl.float32)
     for j in range(tl.cdiv(width, WIDTH).to(tl.int32)):
         columns = span(j, WIDTH)
         present = inside(rows, columns, height, width)
         dnormed = weighted(load_tile(dy, dy_strides, rows, columns, present), weight, columns[None, :], width, OFFSET)
-        tile = centered(load_tile(x, x_strides, rows, columns, present), mean, present, CENTERED)
+        tile = _less(load_tile(x, x_strides, rows, columns, present), mean, CENTERED)
         products += tile * rstd[:, None] * dnormed
-        sums += dnormed
-    store_stats(overlaps, (row_mean(products, width), row_mean(sums, width)), rows, height, CENTERED)
+        drift += row_mean(dnormed, width)  # a second tile of sums would spill
+    store_stats(overlaps, (row_mean(products, width), drift), rows, height, CENTERED)
 
 
 @triton.jit
@@ -229,7 +249,7 @@ def norm_backward_kernel(
         rows = span(i, HEIGHT)
         present = inside(rows, columns, height, width)
         rstd, mean = load_stats(stats, rows, height, CENTERED)
-        normed = centered(load_tile(x, x_strides, rows, columns, present), mean, present, CENTERED) * rstd[:, None]
+        normed = _less(load_tile(x, x_strides, rows, columns, present), mean, CENTERED) * rstd[:, None]
         grad = load_tile(dy, dy_strides, rows, columns, present)
         grad = _plus(_plus(grad, second_dy, rows, columns, width, present), third_dy, rows, columns, width, present)
         products += grad * (normed.to(x.dtype.element_ty).to(tl.float32) if ROUND_FIRST else normed)
@@ -239,7 +259,7 @@ def norm_backward_kernel(
             overlap, drift = row_mean(normed * dnormed, width), row_mean(dnormed, width)
         else:
             overlap, drift = load_stats(overlaps, rows, height, CENTERED)
-        result = (centered(dnormed, drift, present, CENTERED) - normed * overlap[:, None]) * rstd[:, None]
+        result = (_less(dnormed, drift, CENTERED) - normed * overlap[:, None]) * rstd[:, None]
         if dtotal is not None:
             result += load_tile(dtotal, dtotal_strides, rows, columns, present)
         tl.store(dx + offsets(rows, columns, width, 1), result, present)

@@ -32,9 +32,10 @@ def choose_forward(device: Device, width: int) -> Tile:
     return Tile(*whole_rows(width, 2048, per_thread=16)) if width <= widest_row(device) else PART_OF_A_ROW
 
 
-def choose_backward(device: Device, width: int, element_bytes: int) -> LoopTile:
+def choose_backward(device: Device, width: int, element_bytes: int, centered: bool = False) -> LoopTile:
     """`element_bytes` is what the kernel loads for each element, over all of its inputs."""
-    if _WIDEST_STAGED < width <= 16384:  # the registers are full, and staging would spill them
+    # The registers are full: staging would spill them, and so would a LayerNorm's further sums.
+    if _WIDEST_STAGED < width <= 16384 and not centered:
         return LoopTile(1, 16384, warps=32)
     height, padded, warps = whole_rows(width if width <= _WIDEST_STAGED else 1024, 8192, per_thread=32)
     # A strided input also passes through shared memory, in float32.
@@ -84,7 +85,8 @@ def _plan_backward(
 ) -> _BackwardPlan:
     """`strides` are those of dy, dtotal and x. `dtypes` are those of the parameters' gradients, then of each input."""
     height, width = shape
-    tile = choose_backward(device, width, sum(dtype.itemsize for dtype in dtypes[2:] if dtype is not None))
+    element_bytes = sum(dtype.itemsize for dtype in dtypes[2:] if dtype is not None)
+    tile = choose_backward(device, width, element_bytes, norm.centered)
     down, across = cdiv(height, tile.height), cdiv(width, tile.width)
     turns = max(cdiv(down, max(device.sms * tile.residents // max(across, 1), 1)), 1)
     bands = cdiv(down, turns)  # the fewest that finish in as many turns

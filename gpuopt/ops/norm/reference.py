@@ -59,7 +59,9 @@ def forward(
         x = total.copy_(x.reshape(total.shape) + residual.reshape(total.shape))
     values = x.reshape(shape).float()
     if norm.centered:
-        values = values - stats[shape[0] :].copy_(values.mean(1))[:, None]
+        mean = stats[shape[0] :].copy_(values.mean(1))[:, None]
+        mean += (values - mean).mean(1, keepdim=True)  # corrects its rounding, so that a constant row gives zeros
+        values = values - mean
     stats[: shape[0]] = torch.rsqrt(values.square().mean(1) + norm.eps)
     normed = _normed(x, shape, norm, stats)
     result = _weighted(normed.to(x.dtype) if norm.round_first else normed, weight, norm.offset)
