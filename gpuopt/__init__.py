@@ -16,7 +16,7 @@ from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.mlp import MXMLP
-from gpuopt.nn.norm import RMSNorm
+from gpuopt.nn.norm import LayerNorm, RMSNorm
 from gpuopt.nn.tiled import TiledLinear
 from gpuopt.ops.activation.function import gelu, swiglu
 from gpuopt.ops.attention.function import attention
@@ -36,6 +36,7 @@ __all__ = [
     "MXMLP",
     "AuditReport",
     "BitLinear",
+    "LayerNorm",
     "MXLinear",
     "QuantizedTensor",
     "RMSNorm",

@@ -15,6 +15,9 @@ from tests.oracle import assert_same
 PAIRS = [
     (gpuopt.RMSNorm, nn.RMSNorm, (24,)),
     (gpuopt.RMSNorm, nn.RMSNorm, ((5, 24), 1e-3, False)),
+    (gpuopt.LayerNorm, nn.LayerNorm, (24,)),
+    (gpuopt.LayerNorm, nn.LayerNorm, (24, 1e-3, True, False)),
+    (gpuopt.LayerNorm, nn.LayerNorm, ((5, 24), 1e-3, False)),
     (gpuopt.GELU, nn.GELU, ()),
     (gpuopt.GELU, nn.GELU, ("tanh",)),
     (gpuopt.Softmax, nn.Softmax, (1,)),

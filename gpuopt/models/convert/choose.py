@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from gpuopt.models.convert.fused import DataflowPatch, SequentialPatch, find_runs, recorded_class
-from gpuopt.models.convert.layers import GELUPatch, NormPatch, find_rule
+from gpuopt.models.convert.layers import LAYER_NORM, GELUPatch, NormPatch, find_rule
 from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.convert.recompute import CheckpointPatch
 from gpuopt.models.discover import REPLACED, activation_of, find_stacks
@@ -28,7 +28,7 @@ Change = Callable[[], None]
 def choose_layer_patches(
     modules: dict[str, nn.Module], chosen: Collection[nn.Module]
 ) -> tuple[dict[str, Change], dict[str, str]]:
-    """The change for each norm and GELU that gpuopt's kernels match, and why each other RMSNorm stays.
+    """The change for each norm and GELU that gpuopt's kernels match, and why each other norm stays.
 
     Those with no converted layer under their parent stay, since gpuopt's support less than PyTorch's do.
     """
@@ -48,9 +48,13 @@ def choose_layer_patches(
             outcome = _swap(module)
         if not isinstance(outcome, str):
             changes[name] = outcome
-        elif "RMSNorm" in type(module).__name__:
+        elif _claims_layer_norm(module) or "RMSNorm" in type(module).__name__:
             reasons[name] = outcome
     return changes, reasons
+
+
+def _claims_layer_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm) or "LayerNorm" in type(module).__name__
 
 
 def _swap(module: nn.Module) -> Change | str:
@@ -61,11 +65,14 @@ def _swap(module: nn.Module) -> Change | str:
         return partial(patch, module, GELU)
     if type(module) is nn.RMSNorm:
         return partial(patch, module, RMSNorm, round_before_weight=False, weight_offset=0.0)
+    if type(module) is nn.LayerNorm:  # a patch, unlike gpuopt's class, can fall back on the original forward
+        is_last = len(module.normalized_shape) == 1
+        return partial(patch, module, NormPatch, _rule=LAYER_NORM) if is_last else "it normalizes several dimensions"
     if activation_of(module) in ("gelu", "gelu-tanh"):
         return partial(patch, module, GELUPatch)
     if rule := find_rule(module):
         return partial(patch, module, NormPatch, _rule=rule)
-    return "it does not compute what gpuopt.rms_norm does"
+    return f"it does not compute what gpuopt.{'layer_norm' if _claims_layer_norm(module) else 'rms_norm'} does"
 
 
 def _holds(parent: nn.Module, layers: Collection[nn.Module]) -> bool:

@@ -85,7 +85,7 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
     fused, unfused, steps = {}, dict(notes.unfused), dict[str, list[str]]()
     for name, module in model.named_modules():
         if UNDO in vars(module) and (isinstance(module, FusableNorm) or discover.activation_of(module)):
-            fused[name] = "RMSNorm" if isinstance(module, FusableNorm) else "GELU"
+            fused[name] = module._norm_name if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
     fusions = find_fusions(model)

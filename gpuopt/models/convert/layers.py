@@ -1,26 +1,32 @@
 """Patched layers: the patches that give other libraries' norms, activations and `Conv1D` gpuopt's kernels."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from gpuopt.models.convert.patching import Patch, Proxy
+from gpuopt.models.convert.patching import Patch
 from gpuopt.models.discover import activation_of
 from gpuopt.nn.activation import deferring_gelu
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.deferred.value import Deferred
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
-from gpuopt.ops.norm.function import normalize_last, result_dtype, rms_norm
+from gpuopt.ops.norm.function import normalize_last, result_dtype
 from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.runtime.checks import FLOAT_DTYPES
+from gpuopt.runtime.compat import tree_map_only
 
 Tensor = torch.Tensor
 _HALF, _FULL = torch.bfloat16, torch.float32
+_SAME, _MIXED = ((_FULL, _FULL), (_HALF, _HALF)), ((_FULL, _HALF), (_HALF, _FULL))  # of an input and the parameters
+_USUAL_EPS = (1e-5, 1e-6)  # tried on a LayerNorm that has no attribute for it
 
 
 def _is_readable(args: tuple[Any, ...]) -> bool:
@@ -60,29 +66,47 @@ class GELUPatch(Patch):
 
 
 class NormRule(NamedTuple):
-    """How a norm's own forward behaves."""
+    """How a norm's own forward behaves. Pickles hold these, so a new field goes last and has a default."""
 
-    eps: str  # the attribute that holds it
+    eps: str | float  # the attribute that holds it, or its value where the forward spells that out
     round_first: bool
     offset: float
-    mixes_dtypes: bool = True  # as `rms_norm` does, where the input's differs from the weight's
-    weight: str = "weight"  # the parameter's name
+    mixes_dtypes: bool = True  # as gpuopt's norms do, where the input's differs from a parameter's
+    weight: str | None = "weight"  # the parameter's name
+    bias: str | None = None
+    centered: bool = False
+    widens: bool = False  # to float32 under autocast, wherever `F.layer_norm` does
+
+    def read(self, module: Any) -> tuple[Any, Any, float]:
+        """The module's weight, bias and eps."""
+        weight, bias = [None if name is None else getattr(module, name) for name in (self.weight, self.bias)]
+        return weight, bias, float(getattr(module, self.eps) if isinstance(self.eps, str) else self.eps)
+
+
+LAYER_NORM = NormRule("eps", False, 0.0, bias="bias", centered=True, widens=True)  # that of `nn.LayerNorm`
 
 
 class NormPatch(Patch, FusableNorm):
     _rule: NormRule
+    normalized_shape: tuple[int, ...]  # read only where there is no parameter
+
+    @property
+    def _norm_name(self) -> str:
+        return "LayerNorm" if self._rule.centered else "RMSNorm"
 
     def _fused_form(self, x: Tensor) -> Form | None:
         rule = self._rule
-        weight = getattr(self, rule.weight)
-        if (
-            not _is_readable((x,))
-            or weight.dtype not in FLOAT_DTYPES
-            or (x.dtype != weight.dtype and not rule.mixes_dtypes)
-        ):
+        weight, bias, eps = rule.read(self)
+        given = [each for each in (weight, bias) if each is not None]
+        dtypes = FLOAT_DTYPES if rule.mixes_dtypes else (x.dtype,)
+        if not _is_readable((x,)) or any([each.dtype not in dtypes for each in given]):
             return None
-        dtype = result_dtype(x, x.dtype, weight, True) if rule.round_first else x.dtype
-        return Form(weight, Norm(dtype, float(getattr(self, rule.eps)), rule.offset, rule.round_first))
+        if tuple(given[0].shape if given else self.normalized_shape) != tuple(x.shape[-1:]):
+            return None
+        dtype = x.dtype
+        if rule.round_first or rule.widens:
+            dtype = result_dtype(x, dtype, weight, rule.round_first, rule.centered)
+        return Form(weight, Norm(dtype, eps, rule.offset, rule.round_first, rule.centered), bias)
 
     def _normalize(self, x: Tensor) -> Tensor:
         form = self._fused_form(x)
@@ -91,41 +115,87 @@ class NormPatch(Patch, FusableNorm):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs:
             return self._original.forward(self, *args, **kwargs)
-        return self._defer(args[0]) if isinstance(args[0], Deferred) else self._normalize(args[0])
+        return self._forward(args[0])
 
 
-def _behaves(module: Any, rule: NormRule, dtypes: tuple[torch.dtype, torch.dtype]) -> bool:
-    """Whether the module's forward gives the rule's values and dtype, for an input and a weight of these dtypes."""
-    eps, width = getattr(module, rule.eps), len(getattr(module, rule.weight))
+class _AutocastAsOnAGPU(TorchFunctionMode):
+    """The CPU's autocast has no rule for a LayerNorm. A GPU's runs it in float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.layer_norm, torch.layer_norm) and torch.is_autocast_enabled("cpu"):
+            args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _behaves(
+    module: Any, width: int, rule: NormRule, dtypes: tuple[torch.dtype, ...], dims: int = 3, autocast: bool = False
+) -> bool | None:
+    """Whether the forward gives the rule's values and dtype, for an input and parameters of these dtypes.
+
+    None if it raises: it may want another shape, other dtypes or a GPU.
+    """
+    twin: Any = object.__new__(type(module))
+    vars(twin).update({name: copy(x) if isinstance(x, list | dict | set) else x for name, x in vars(module).items()})
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=_FULL, device="cpu")
-    x, weight = draw(2, 2048 // width + 1, width), draw(width).to(dtypes[1])
-    x = ((x + 0.5) * x.new_tensor([1, eps**0.5 or 1])[:, None, None]).to(dtypes[0])  # so that a mean and eps both show
-    found = type(module).forward(Proxy(module, training=dtypes[0] == _FULL, **{rule.weight: weight}), x)
-    expected = rms_norm(x, (width,), weight, eps, round_before_weight=rule.round_first, weight_offset=rule.offset)
+    x, twin.training = draw(2, 2048 // width + 1, width), dtypes[0] == _FULL
+    twin._parameters.update({name: draw(width).to(dtypes[1]) for name in (rule.weight, rule.bias) if name})
+    try:
+        weight, bias, eps = rule.read(twin)
+        x = (x + 0.5) * x.new_tensor([1, eps**0.5 or 1])[:, None, None]  # so that a mean and eps both show
+        x = x.to(dtypes[0]).view(*[2, 1, 1][: dims - 2], -1, width)
+        with torch.autocast("cpu", _HALF, enabled=autocast), _AutocastAsOnAGPU():
+            found = type(module).forward(twin, x.clone())
+    except Exception:
+        return None
+    dtype = _FULL if autocast and rule.widens else result_dtype(x, x.dtype, weight, rule.round_first)
+    expected = normalize_last(x, Form(weight, Norm(dtype, eps, rule.offset, rule.round_first, rule.centered), bias))[0]
     if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     # Another order of summing moves a few roundings. Rounding at another point moves a quarter of them.
-    same = torch.isclose(found, expected, rtol=1e-5, atol=0).float().mean().item()
-    return same > 0.98 and torch.allclose(found, expected, rtol=0.02, atol=0)
+    atol = 4e-6 * rule.centered  # a mean or a bias may cancel a value, and leave its error
+    same = torch.isclose(found, expected, rtol=1e-5, atol=atol).float().mean().item()
+    return same > 0.98 and torch.allclose(found, expected, rtol=0.02, atol=atol)
+
+
+def _rms_norm_rule(behaves: Callable[..., bool | None], eps: str, weight: str) -> NormRule | None:
+    for round_first, offset in ((True, 0.0), (False, 0.0), (False, 1.0)):
+        rule = NormRule(eps, round_first, offset, weight=weight)
+        if all(behaves(rule, pair) for pair in _SAME):
+            return rule._replace(mixes_dtypes=all(behaves(rule, pair) for pair in _MIXED))
+    return None
+
+
+def _layer_norm_rule(behaves: Callable[..., bool | None], eps: str | float, *names: str | None) -> NormRule | None:
+    """Some take images channels first, so each rank is tried. Dtypes that `F.layer_norm` refuses count for nothing."""
+    plain = NormRule(eps, False, 0.0, weight=names[0], bias=names[1], centered=True)
+    if not all(behaves(plain, (_FULL, _FULL), dims) for dims in (3, 2, 4, 5)):
+        return None
+
+    def holds(rule: NormRule, pairs: Iterable[tuple[torch.dtype, ...]]) -> bool:
+        return all(behaves(rule, pair, autocast=on) is not False for pair in pairs for on in (False, True))
+
+    rule = next((each for each in (plain, plain._replace(widens=True)) if holds(each, _SAME)), None)
+    return rule and rule._replace(mixes_dtypes=holds(rule, _MIXED))
 
 
 @torch.no_grad()
 def find_rule(module: nn.Module) -> NormRule | None:
-    """The rule by which a module is an RMSNorm, found by running its forward. Names do not tell."""
+    """The rule by which a module is an RMSNorm or a LayerNorm, found by running its forward. Names do not tell."""
     parameters = dict(module.named_parameters())
+    if len(parameters) > 2 or any(module.children()) or next(module.buffers(), None) is not None:
+        return None
+    shapes = [() if nn.parameter.is_lazy(each) else each.shape for each in parameters.values()]
+    shape: Any = shapes[0] if shapes else getattr(module, "normalized_shape", ())
+    if not isinstance(shape, tuple | list) or len(shape) != 1 or not isinstance(shape[0], int) or shape[0] <= 0:
+        return None
+    if len(set(shapes)) > 1 or len(inspect.signature(module.forward).parameters) != 1:
+        return None
     eps = next((name for name, value in vars(module).items() if "eps" in name and isinstance(value, float)), None)
-    if eps is None or len(parameters) != 1 or any(module.children()) or next(module.buffers(), None) is not None:
-        return None
-    ((name, weight),) = parameters.items()
-    if weight.dim() != 1 or len(weight) == 0 or len(inspect.signature(module.forward).parameters) != 1:
-        return None
+    behaves = partial(_behaves, module, shape[0])
     with torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
-        for round_first, offset in ((True, 0.0), (False, 0.0), (False, 1.0)):
-            rule = NormRule(eps, round_first, offset, weight=name)
-            try:
-                if all(_behaves(module, rule, pair) for pair in ((_FULL, _FULL), (_HALF, _HALF))):
-                    mixes = all(_behaves(module, rule, pair) for pair in ((_FULL, _HALF), (_HALF, _FULL)))
-                    return rule._replace(mixes_dtypes=mixes)
-            except Exception:  # it wants another shape, a GPU, or its own weight
-                return None
+        if eps and len(parameters) == 1 and (rule := _rms_norm_rule(behaves, eps, *parameters)):
+            return rule
+        for each, names in product([eps] if eps else _USUAL_EPS, permutations([*parameters, None, None][:2])):
+            if rule := _layer_norm_rule(behaves, each, *names):  # type: ignore[arg-type]
+                return rule
     return None

@@ -181,7 +181,7 @@ def test_a_swapped_norm_keeps_its_values_and_dtypes(real_device, family):
 def test_a_norm_is_judged_by_what_it_computes(monkeypatch):
     model, _ = make("Llama")
     norm, kind = model.model.norm, type(model.model.norm)
-    assert find_rule(norm) == ("variance_epsilon", True, 0.0, True, "weight")
+    assert find_rule(norm) == ("variance_epsilon", True, 0.0, True, "weight", None, False, False)
     own = kind.forward
     others = (
         lambda self, x: own(self, x - x.mean(-1, keepdim=True)),
