@@ -44,6 +44,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
         linear.break_even,
         rows.norm_host,
         rows.rms_norm,
+        rows.layer_norm,
         rows.gelu,
         rows.swiglu,
         rows.softmax,

@@ -65,15 +65,23 @@ def _compare(
         yield row | {"both, us": round(sum(times) * 1e6)}
 
 
-def rms_norm() -> Iterator[Row]:
-    """With a weight and its gradient. A forward counts 4 bytes for each element, and a backward 6."""
-
+def _norms(ours: Function, eager: Function, liger: str, parameters: int) -> Iterator[Row]:
     def with_eps(function: Function) -> Function:
-        return lambda x, weight: function(x, weight.shape, weight, EPS)
+        return lambda x, *vectors: function(x, x.shape[-1:], *vectors, EPS)
 
     for shape in [(32768, 4096), (131072, 1024), (1048576, 128), (8192, 16384)]:
-        inputs = [random_matrix(*shape), random_matrix(1, shape[1])[0]]
-        yield from _compare(with_eps(gpuopt.rms_norm), with_eps(F.rms_norm), _liger("RMSNorm", EPS), inputs, (4, 6))
+        inputs = [random_matrix(*shape), *(random_matrix(1, shape[1])[0] for _ in range(parameters))]
+        yield from _compare(with_eps(ours), with_eps(eager), _liger(liger, EPS), inputs, (4, 6))
+
+
+def rms_norm() -> Iterator[Row]:
+    """With a weight and its gradient. A forward counts 4 bytes for each element, and a backward 6."""
+    return _norms(gpuopt.rms_norm, F.rms_norm, "RMSNorm", 1)
+
+
+def layer_norm() -> Iterator[Row]:
+    """With a weight, a bias and their gradients. A forward counts 4 bytes for each element, and a backward 6."""
+    return _norms(gpuopt.layer_norm, F.layer_norm, "LayerNorm", 2)
 
 
 def gelu() -> Iterator[Row]:

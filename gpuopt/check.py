@@ -201,6 +201,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     )
     added = (lambda x, r: gpuopt.add_rms_norm(x, r, (K,))[0], lambda x, r: F.rms_norm(x + r, (K,)))
     yield "add_rms_norm", partial(op, *added, x, other)
+    centered = (lambda x, w, b: gpuopt.layer_norm(x, (K,), w, b), lambda x, w, b: F.layer_norm(x, (K,), w, b))
+    yield "layer_norm", partial(op, *centered, x + 1, vector, vector.flip(0))
     yield "gelu", partial(op, lambda x, b: gpuopt.gelu(x, bias=b), lambda x, b: F.gelu(x + b), x, vector)
     yield "swiglu", partial(op, gpuopt.swiglu, lambda gate, up: F.silu(gate) * up, x, other)
     table = _random(M, 1, 48)
