@@ -16,18 +16,20 @@ from tests.oracle import assert_same, relative_error
 
 transformers = pytest.importorskip("transformers")
 
-_SILU, _GELU = "RMSNorm > 2 Linears > silu > Linear", "RMSNorm > 2 Linears > gelu-tanh > Linear"
+_SILU = "sum > RMSNorm > 2 Linears > silu > Linear > residual"
+_GELU = "sum > RMSNorm > 2 Linears > gelu-tanh > Linear"
 _QKV, _NORMED_QKV = "RMSNorm > 3 Linears; rotary", "RMSNorm > 3 Linears; RMSNorm > rotary"
 _T5 = {"RMSNorm", "RMSNorm > 3 Linears", "RMSNorm > Linear; 2 Linears"}
 FUSED = {
     **{family: {"RMSNorm", _QKV, _SILU} for family in ("Llama", "Mistral", "Qwen2")},
-    **{family: {"RMSNorm", "GELU", _QKV, _GELU} for family in ("Gemma", "Gemma2")},
+    "Gemma": {"RMSNorm", "GELU", _QKV, f"{_GELU} > residual"},
+    "Gemma2": {"RMSNorm", "GELU", _QKV, _GELU},
     "Qwen3": {"RMSNorm", _NORMED_QKV, _SILU},
     "Gemma3": {"RMSNorm", "GELU", _NORMED_QKV, _GELU},
     "Olmo2": {"RMSNorm", "3 Linears; rotary", "2 Linears > silu > Linear"},
-    "GPT2": {"GELU", "Linear > gelu-tanh > Linear"},
-    "Bert": {"GELU", "3 Linears"},
-    "ViT": {"GELU", "3 Linears", "Linear > gelu > Linear"},
+    "GPT2": {"LayerNorm", "GELU", "LayerNorm > Linear", "sum > LayerNorm > Linear > gelu-tanh > Linear"},
+    "Bert": {"LayerNorm", "GELU", "3 Linears"},
+    "ViT": {"LayerNorm", "GELU", "LayerNorm > 3 Linears", "sum > LayerNorm > Linear > gelu > Linear > residual"},
     "T5": _T5 | {"RMSNorm > Linear"},
     "T5, gated": _T5 | {"GELU", "RMSNorm > 2 Linears"},
 }
@@ -59,7 +61,8 @@ def test_converts_fuses_and_reverts(family):
     expected, before, state = step(model, batch), describe(model), model.state_dict(keep_vars=True)
     gpuopt.convert(plain := copy.deepcopy(model), fuse=False)
     report = gpuopt.convert(model)
-    assert set(report.fused.values()) == FUSED[family] and not report.unfused
+    assert set(report.fused.values()) == FUSED[family]
+    assert list(report.unfused) == ["bert.embeddings.LayerNorm"] * (family == "Bert")
     assert [name for name in report.skipped if not name.endswith(".wo")] == list(report.heads) and len(
         report.heads
     ) == 1
