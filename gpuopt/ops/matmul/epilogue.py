@@ -34,14 +34,6 @@ def add_bias(total: tl.tensor, bias: tl.tensor, columns: tl.tensor, N: tl.tensor
 
 
 @triton.jit
-def add_residual(result: tl.tensor, residual: tl.tensor, places: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """`result` has been rounded already, so the sum is that of a separate kernel."""
-    if residual is not None:
-        result = (result.to(tl.float32) + tl.load(residual + places, present).to(tl.float32)).to(result.dtype)
-    return result
-
-
-@triton.jit
 def store_result(
     total: tl.tensor,
     out: tl.tensor,
@@ -61,4 +53,6 @@ def store_result(
         tl.store(linear + places, result, present)
     if ACTIVATION is not None:
         result = activate(result.to(tl.float32), ACTIVATION, result.dtype == tl.float32)
-    tl.store(out + places, add_residual(result, residual, places, present), present)
+    if residual is not None:
+        result = result.to(tl.float32) + tl.load(residual + places, present).to(tl.float32)
+    tl.store(out + places, result, present)

@@ -70,6 +70,7 @@ def _hopper(
         across, along = scale_grid(lines, K, copy.encoding)
         blocks = copy.scale, Describer(torch.float32, (along, across), (across, 1), (1, tile), True)
         described.append((None, None) if folded else blocks)
+    described.append((None, None) if residual is None else (residual, described[2][1]))
     tensors, descriptors = zip(*described, strict=True)
     scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units)
     shared = None if folded else b.encoding.format.lines
@@ -77,7 +78,7 @@ def _hopper(
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
     biases = None if bias is None else tuple(product.bias for product in products)
-    launch(*tensors, scales, biases, residual, partial_sums)
+    launch(*tensors, scales, biases, partial_sums)
 
 
 def _plain(

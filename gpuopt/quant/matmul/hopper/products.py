@@ -7,7 +7,7 @@ It is persistent, and the products' tiles make one list, so that together they f
 
 from typing import TypeAlias
 
-from gpuopt.ops.matmul.epilogue import add_bias, add_residual, apply_factors, load_term
+from gpuopt.ops.matmul.epilogue import add_bias, apply_factors, load_term
 from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.quant.matmul.hopper.loop import (
     HALF_M,
@@ -22,15 +22,16 @@ from gpuopt.quant.matmul.hopper.loop import (
     multiply_steps,
     start_half,
 )
-from gpuopt.runtime.gluon import Descriptor, gl, jit, tma_store_wait
+from gpuopt.runtime.gluon import Descriptor, Shared, barrier, gl, jit, mbarrier, tma_load, tma_store_wait
 from gpuopt.runtime.ring import await_slot, make_buffers
-from gpuopt.runtime.tiles import inside, offsets
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b; each one's bias; the residual; staging
+Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b; each one's bias; the residual, and the barrier of its loads; staging
 
 
+import os
+V = gl.constexpr(int(os.environ.get("V", 0)))
 @jit
 def _pick(items: gl.tuple, which: gl.tensor) -> gl.tuple:
     picked = items[0]
@@ -66,11 +67,29 @@ def _load(work: Work, blocks: gl.tuple, feed: Feed) -> None:
 
 
 @jit
+def _make_barrier() -> Shared:
+    loaded = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(loaded, count=1)
+    return loaded
+
+
+@jit
+def _fetch(epilogue: Epilogue, row: gl.tensor, column: gl.tensor) -> None:
+    """Start loading a piece of any residual into the staging, once the last store has left it."""
+    residual, loaded, staging = epilogue[2:]
+    if residual is not None:
+        tma_store_wait(0)
+        barrier()
+        mbarrier.expect(loaded, residual.block_type.nbytes)
+        tma_load(residual, [row, column], loaded, staging.index(0))
+
+
+@jit
 def _store(
-    total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr, LOCAL: gl.constexpr
+    total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr, LOCAL: gl.constexpr, SIDE: gl.constexpr
 ) -> None:
     """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
-    scales, biases, residual, staging = epilogue
+    scales, biases, residual, loaded, staging = epilogue
     WIDTH: gl.constexpr = staging.shape[2]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
     unit, which, row, column = where
@@ -79,6 +98,8 @@ def _store(
     pieces = split_columns(total, WIDTH)
     for index in gl.static_range(HALF_N // WIDTH):
         piece, first = pieces[index], column + index * WIDTH
+        if not SPLIT and (index > 0 or SIDE == 1 or V % 2 == 0):
+            _fetch(epilogue, row, first)
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         if scales is not None:
@@ -88,9 +109,11 @@ def _store(
         if SPLIT:
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
-            result = add_bias(piece, None if biases is None else _pick(biases, which), columns, N)
-            places, present = offsets(rows.to(gl.int64), columns, N, 1), inside(rows, columns, M, N)
-            send(add_residual(result.to(staging.dtype), residual, places, present), out, [row, first], staging, 0)
+            result = add_bias(piece, None if biases is None else _pick(biases, which), columns, N).to(staging.dtype)
+            if residual is not None:
+                mbarrier.wait(loaded, (SIDE * len(pieces) + index) % 2)
+                result += staging.index(0).load(LAYOUT)
+            send(result, out, [row, first], staging, 0)
 
 
 @jit
@@ -116,16 +139,18 @@ def _multiply_units(
         await_slot(rings[0], count)
         started = start_half(feed, count, (zero, False), ROW, 0, SHARED)
         if unit != first:  # the last tile's right half is stored while the tensor cores start this one
-            _store(right, last, work, epilogue, SPLIT, LOCAL)
+            _store(right, last, work, epilogue, SPLIT, LOCAL, 1)
         left, started, count, right, scales = multiply_steps(
             feed, (started, scales), local, (start, end), count, never, ROW, SHARED
         )
+        if V % 2 == 1 and not SPLIT:
+            _fetch(epilogue, row + ROW, column)
         right = finish_half(started, rings, count, right, scales, 1)[0]
         count += 1
-        _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT, LOCAL)
+        _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT, LOCAL, 0)
         last = (unit, which, row + ROW, column + HALF_N)
     if first < stop:
-        _store(right, last, work, epilogue, SPLIT, LOCAL)
+        _store(right, last, work, epilogue, SPLIT, LOCAL, 1)
     return count
 
 
@@ -152,9 +177,9 @@ def hopper_fp8_kernel(
     out2: Descriptor,
     a_blocks: Descriptor,
     b_blocks: Descriptor,
+    residual: Descriptor,
     scales: gl.tuple,
     biases: gl.tuple,
-    residual: gl.tensor,
     partial_sums: gl.tensor,
     whole: gl.tensor,
     tail: gl.tensor,
@@ -173,11 +198,12 @@ def hopper_fp8_kernel(
     products = ((a0, b0, out0), (a1, b1, out1), (a2, b2, out2))[:PRODUCTS]
     feed = make_feed(a0, b0, (a_blocks, b_blocks), STAGES)
     top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
+    top_loaded, bottom_loaded = _make_barrier(), _make_barrier()
     work = (products, whole, tail, share, units, partial_sums)
     gl.warp_specialize(
         [
-            (_multiply, (work, feed, (scales, biases, residual, top_out), 0, SHARED, LOCAL)),
-            (_multiply, (work, feed, (scales, biases, residual, bottom_out), HALF_M, SHARED, LOCAL)),
+            (_multiply, (work, feed, (scales, biases, residual, top_loaded, top_out), 0, SHARED, LOCAL)),
+            (_multiply, (work, feed, (scales, biases, residual, bottom_loaded, bottom_out), HALF_M, SHARED, LOCAL)),
             (_load, (work, (a_blocks, b_blocks), feed)),
         ],
         [4, 1],
