@@ -27,6 +27,7 @@ from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.runtime import device, launch
+from tests.quant.nodes import Block
 
 BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.sync")
 
@@ -223,6 +224,9 @@ def fused_nodes():
     layers = [gpuopt.MXLinear(1024, width, True, "meta", torch.bfloat16) for width in (1024, 256, 256)]
     ys = fuse(leaf(16384, 1024), None, layers)[1]  # three products in a launch, and a split tail
     torch.autograd.backward(ys, [torch.empty_like(y) for y in ys])
+    block = Block("mxfp8", gpuopt.LayerNorm, "added", True, 4096, 2048, bias=False).to("meta", torch.bfloat16)
+    y = block((leaf(8192, 4096), leaf(8192, 4096)))[0]
+    y.backward(torch.empty_like(y))
 
 
 def bit_linears():

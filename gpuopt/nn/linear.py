@@ -58,7 +58,7 @@ class Quantized(nn.Module):
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, Deferred):
-            return x.project(self) if x.is_open() and self._is_stock() else self._multiply(x.real())
+            return x.project(self) if x.is_open() and self._is_stock() else self._multiply(x.realize())
         if quantizes_none(self._recipe):
             return F.linear(x, self._matrix(), self.bias)
         return checked_linear(x, self._projection())

@@ -34,7 +34,7 @@ class FusableNorm(nn.Module):
             return self._normalize(x)
         form = self._fused_form(x) if x.is_open() and self._is_stock() else None  # type: ignore[arg-type]
         result = x.normalize(form) if fits(x, form) else None
-        return self._normalize(x.real()) if result is None else result
+        return self._normalize(x.realize()) if result is None else result
 
 
 class RMSNorm(FusableNorm, nn.RMSNorm):

@@ -75,11 +75,12 @@ _is_forward_grad_enabled = _private("torch:_C._is_fwd_grad_enabled", lambda: Tru
 
 
 _top_saved_tensors_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
 def saved_tensors_hooks() -> Any:
     """The pair that is in force, as in a checkpoint, or None."""
-    return None if torch.compiler.is_compiling() else _top_saved_tensors_hooks(True)
+    return None if _is_dynamo_compiling() else _top_saved_tensors_hooks(True)
 
 
 def is_in_function() -> bool:

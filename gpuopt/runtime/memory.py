@@ -19,11 +19,15 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(shape)))
 
 
-def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor, or a plan's buffer."""
+def empty(
+    like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> torch.Tensor:
+    """`like.new_empty(shape, dtype=dtype)`, for a real or a fake tensor or, with no `strides`, a plan's buffer."""
     if type(like) in PLAIN_TYPES and like.is_cuda and like.get_device() == compat.current_gpu():
-        return compat.empty_on_gpu(tuple(shape), contiguous_strides(shape), dtype)
-    return like.new_empty(shape, dtype=dtype)
+        return compat.empty_on_gpu(tuple(shape), strides or contiguous_strides(shape), dtype)
+    return (
+        like.new_empty(shape, dtype=dtype) if strides is None else like.new_empty_strided(shape, strides, dtype=dtype)
+    )
 
 
 def cdiv(size: int, part: int) -> int:

@@ -5,6 +5,8 @@ from torch import nn
 
 import gpuopt
 from gpuopt.nn.fusion import fuse
+from gpuopt.quant.linear.function import try_fused
+from gpuopt.quant.linear.node import Residual
 from tests.oracle import seeded
 from tests.watch import Recorder
 
@@ -34,6 +36,27 @@ class Node(nn.Module):
         return (self.layers[-1](gpuopt.swiglu(inner[0], up, activation=self.activation)),)
 
 
+class Block(nn.Module):
+    """A norm with its residual sums. Its input is x and the addend, stacked."""
+
+    def __init__(self, recipe, norm, use, summed, features=80, hidden=72, bias=True):
+        super().__init__()
+        self.norm, self.use, self.summed = norm(features), use, summed
+        self.mlp = gpuopt.MXMLP(features, hidden, bias, recipe=recipe)
+        for parameter in self.norm.parameters():
+            nn.init.normal_(parameter, 1, 0.3)
+
+    def forward(self, pair):
+        residual = Residual(self.use, pair[1] if self.summed else None)
+        layers = [layer._projection() for layer in self.mlp.children()]
+        return tuple(try_fused(pair[0], layers, "silu", self.norm._fused_form(pair[0]), residual))
+
+    def one_by_one(self, pair):
+        total = pair[0] + pair[1] if self.summed else pair[0]
+        y = self.mlp(self.norm(total))
+        return (total + y if self.use == "added" else y, total)[: 1 + (self.summed or self.use == "passed")]
+
+
 KINDS = {
     "projections": {},
     "norm, projections": {"norm": {"round_before_weight": True}},
@@ -53,6 +76,10 @@ def step(node, forward, x, used=slice(None)):
     pairs = [(y, dy) for y, dy in zip(outputs[used], dys[used], strict=True) if y.requires_grad]
     torch.autograd.backward(*zip(*pairs, strict=True))
     return [*(y.detach() for y in outputs), x.grad, *(parameter.grad for parameter in node.parameters())]
+
+
+def leaf(device, *shape, dtype=torch.bfloat16):
+    return (torch.randn(shape) * torch.rand(*shape[:-1], 1).add(0.1)).to(device, dtype).requires_grad_()
 
 
 def assert_same(found, expected, bits=True):

@@ -10,8 +10,8 @@ from gpuopt.check import GPU_SIZES
 from gpuopt.ops.matmul.config import Schedule
 from gpuopt.runtime import device as devices
 from gpuopt.runtime.device import describe, describe_gpu
-from tests.quant.nodes import Node, assert_same, step
-from tests.quant.test_node import BF16, leaf
+from tests.quant.nodes import Node, assert_same, leaf, step
+from tests.quant.test_node import BF16
 from tests.watch import names_of
 
 casting = pytest.importorskip("gpuopt.quant.matmul.casting")

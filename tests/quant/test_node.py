@@ -10,7 +10,7 @@ import gpuopt
 from gpuopt.nn.fusion import fuse
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.device import describe
-from tests.quant.nodes import KINDS, Node, assert_opcheck, assert_same, step
+from tests.quant.nodes import KINDS, Node, assert_opcheck, assert_same, leaf, step
 from tests.watch import jobs_of, names_of
 
 BF16 = torch.bfloat16
@@ -26,10 +26,6 @@ def compare(node, x, **options):
     assert_same(
         step(node, node, x, **options), step(node, node.one_by_one, x, **options), not describe(x.device).has_kernels
     )
-
-
-def leaf(device, *shape, dtype=BF16):
-    return (torch.randn(shape) * torch.rand(*shape[:-1], 1).add(0.1)).to(device, dtype).requires_grad_()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -19,7 +19,7 @@ from gpuopt.nn.norm import FusableNorm
 from gpuopt.nn.observers import is_unobserved
 from gpuopt.runtime.compat import compiles_a_subgraph
 
-Node = tuple[nn.Module | None, list[Any], str | None]  # a norm, the layers and an activation
+Node = tuple[Any, list[Any], str | None]  # a norm, the layers and an activation
 
 
 class DataflowPatch(Patch):

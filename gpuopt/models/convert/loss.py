@@ -76,7 +76,7 @@ class FusedLossPatch(Patch):
 def _returned(logits: Any) -> Any:
     """What the model's caller gets."""
     if not isinstance(logits, Logits) or logits.exists() or not logits.scope.has_fused:
-        return logits.real()
+        return logits.realize()
     return None if torch.is_grad_enabled() else lazy(logits, logits.dtype)
 
 

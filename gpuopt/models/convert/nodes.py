@@ -58,7 +58,9 @@ def find_nodes(model: nn.Module, fusions: list[Recorded]) -> Iterator[Node]:
         if isinstance(module, SequentialPatch) or vars(module).get("_gpuopt_inner") is SequentialPatch:
             for norm, layers, activation in find_runs(module):
                 if layers[0] not in recorded:
-                    yield Node(name, layers, activation, [] if norm is None else ["RMSNorm"], _obstacle(layers, True))
+                    yield Node(
+                        name, layers, activation, [] if norm is None else [norm._norm_name], _obstacle(layers, True)
+                    )
 
 
 def _is_deferred(module: nn.Module, flow: Dataflow, fusion: Fusion) -> bool:

@@ -88,16 +88,6 @@ def unpatch(module: nn.Module) -> None:
     set_class(module, module._original)
 
 
-class Proxy:
-    """A module with some attributes replaced, to pass as `self` to its original forward."""
-
-    def __init__(self, module: nn.Module, **replaced: Any) -> None:
-        self._module, self._replaced = module, replaced
-
-    def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._module, name)
-
-
 def on_revert(module: nn.Module, undo: Callable[[Any], object]) -> None:
     vars(module)[UNDO] = (undo, *vars(module).get(UNDO, ()))
 

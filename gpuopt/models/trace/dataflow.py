@@ -15,7 +15,7 @@ from gpuopt.models import discover, hf
 from gpuopt.models.trace.inputs import guessed_inputs, runs_of
 from gpuopt.models.trace.twin import Inputs, Twin
 from gpuopt.nn.deferred.layers import Branch, Projected, Summed, Tracked, returned, track
-from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, is_asked_by_forward
+from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, find_asker
 from gpuopt.nn.deferred.source import Normed
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.linear import Quantized
@@ -48,7 +48,8 @@ class _Log:
         self.norms: dict[str, list[tuple[_Log, str]]] = {}  # for a normed value, those that lead out to the norm
         self.needed, self.barred, self.kept = set[str](), set[str](), set[str]()
         self.mlps: dict[Fusion, str] = {}  # with the key of the input
-        self.centered, self.sums, self.branches = set[str](), set[str](), set[str]()
+        self.centered, self.sums = set[str](), set[str]()
+        self.has_branches, self.defers_branches = False, True
         self.residuals: dict[Path, set[str]] = defaultdict(set)  # by an MLP's first layer, its outputs that were added
         self.rotations: dict[Fusion, None] = {}
         self.fusions: dict[Fusion, None] = {}
@@ -114,17 +115,21 @@ class _RecordingScope(Scope):
         super().__init__(twin, {}, device)
         self.log, self.made = log, list[weakref.ref[Deferred]]()
 
-    def step(self, key: str) -> Step | None:
-        return None if key in self.log.branches and key in self.log.barred else Step()
+    def admit(self, value: Any, key: str) -> Any:
+        value.key = key
+        self._note_made(value)
+        return value.realize() if isinstance(value, Branch) and not self.log.defers_branches else value
+
+    def asked(self, value: Any) -> None:
+        if find_asker() is not None:
+            self.log.barred.add(value.key)
 
     def note(self, event: str, value: Any, *details: Any) -> None:
         log = self.log
         if event == "needed":
             log.needed.add(value.key)
-        elif event == "elsewhere" or (event == "asked" and is_asked_by_forward()):
+        elif event == "elsewhere":
             log.barred.add(value.key)
-        elif event == "made":
-            self._note_made(value)
         elif event == "rotary":
             kind = "normed rotary" if details[0] else "rotary"
             log.rotations[Fusion(kind, tuple(each.key for each in value))] = None
@@ -144,10 +149,12 @@ class _RecordingScope(Scope):
         elif isinstance(value, Normed):
             self.log.norms[value.key] = [(self.log, value.key)]
             self.log.centered.update([value.key] * value.form.norm.centered)
-        elif isinstance(value, Summed | Branch):
-            (self.log.sums if isinstance(value, Summed) else self.log.branches).add(value.key)
-        elif isinstance(value, Tracked) and value.outer is not None:
-            outer: Any = value.outer
+        elif isinstance(value, Summed):
+            self.log.sums.add(value.key)
+        elif isinstance(value, Branch):
+            self.log.has_branches = True
+        elif isinstance(value, Tracked) and value.normed is not None:
+            outer: Any = value.normed
             self.log.norms[value.key] = [(self.log, value.key), *outer.scope.log.norms[outer.key]]
 
 
@@ -210,9 +217,9 @@ class _Recorder:
         try:
             output = returned(twin, forward(*tracked[0], **tracked[1]))
         except Exception:
-            if log.branches <= log.barred:
+            if not (log.has_branches and log.defers_branches):
                 raise
-            log.barred |= log.branches  # it may take all but those
+            log.defers_branches = False  # it may take all the others
             return self._in_scope(module, forward, args, kwargs)
         del tracked
         # One that is still alive has been stored somewhere, and whoever reads it there expects a tensor.

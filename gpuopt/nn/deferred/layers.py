@@ -21,49 +21,49 @@ _ABSENT = object()
 class Tracked(Stream):
     """A module's input, or what it has been added to or viewed as. It may be a deferred norm of the caller's."""
 
-    outer: Source | None = None  # that norm
+    normed: Source | None = None  # that norm
 
     def __init__(self, scope: Scope, given: Any) -> None:
         super().__init__(scope)
         if isinstance(given, Source):
-            self.outer = given
+            self.normed = given
         else:
             self.is_free = True
             self.keep(given)
 
     def compute(self) -> Tensor:
-        assert self.outer is not None
-        return self.outer.value()
+        assert self.normed is not None
+        return self.normed.value()
 
-    def real(self, writes: bool = False) -> Tensor:
-        made = super().real(writes)
-        return made if self.outer is None else self.outer.real(writes)
+    def realize(self, writes: bool = False) -> Tensor:
+        made = super().realize(writes)
+        return made if self.normed is None else self.normed.realize(writes)
 
     def is_open(self) -> bool:
-        return super().is_open() and (self.outer is None or self.outer.is_open())
+        return super().is_open() and (self.normed is None or self.normed.is_open())
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
-        return super().sizes() if self.outer is None else self.outer.sizes()
+        return super().sizes() if self.normed is None else self.normed.sizes()
 
     def pending(self) -> Normed | None:
-        return None if self.outer is None or self.before is not None else self.outer.pending()
+        return None if self.normed is None or self.before is not None else self.normed.pending()
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in ("add", "add_") and len(args) == 2 and not kwargs and self.is_free:
             other = args[1] if args[0] is self else args[0]
             if name == "add" and (total := self._plus(other)) is not None:
                 return total
             if isinstance(other, (Deferred, Tensor)):
-                first = args[0].real(name == "add_") if isinstance(args[0], Deferred) else args[0]
-                return self.follow("add", first + resolve(args[1]) if name == "add" else first.add_(resolve(args[1])))
+                first = args[0].realize(name == "add_") if isinstance(args[0], Deferred) else args[0]
+                return _follow(self, "add", first + resolve(args[1]) if name == "add" else first.add_(resolve(args[1])))
         if name in VIEWS and args[0] is self and self.is_free:
-            return self.follow("view", getattr(self.real(True), name)(*args[1:], **kwargs))
-        return super().take(name, args, kwargs)
+            return _follow(self, "view", getattr(self.realize(True), name)(*args[1:], **kwargs))
+        return None if (form := norm_of(name, args, kwargs)) is None else self.normalize(form)
 
     def _plus(self, other: Any) -> Any:
         """The sum, if a node makes it or may."""
         if isinstance(other, Branch) and (total := other.added_to(self)) is not None:
-            return self.follow("add", total)
+            return _follow(self, "add", total)
         if isinstance(other, Tracked) and other.is_free and other.scope is self.scope:
             other.taken = {**other.taken, "addend": 1}
         elif is_local_float(other := resolve(other)) and other.device == self.device:
@@ -72,15 +72,17 @@ class Tracked(Stream):
             return None
         return self.derive("add", Summed(self, other)) if other.shape == self.shape else None
 
-    def follow(self, name: str, result: Tensor) -> Any:
-        fits = is_local_float(result) and result.device == self.device
-        return self.derive(name, Tracked(self.scope, result)) if fits else result
-
     def project(self, layer: Any) -> Any:
         return self.derive("linear", Projected(self, layer))
 
     def normalize(self, form: Any) -> Any:
         return self.derive("norm", TrackedNorm(self, form))
+
+
+def _follow(value: Source, name: str, result: Tensor) -> Any:
+    """The result of a step that has been computed, tracked in its turn."""
+    fits = is_local_float(result) and result.device == value.device
+    return value.derive(name, Tracked(value.scope, result)) if fits else result
 
 
 class Summed(Tracked):
@@ -109,17 +111,23 @@ class Summed(Tracked):
 
 
 class TrackedNorm(Normed):
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in VIEWS and args[0] is self:
+            return _follow(self, "view", getattr(self.realize(True), name)(*args[1:], **kwargs))
+        return None
+
     def project(self, layer: Any) -> Any:
         return self.derive("linear", Projected(self, layer))
 
 
 class Projected(Deferred):
-    """A layer's output, or one `half` of it."""
+    """A layer's output, or the half of it on one `side`."""
 
-    def __init__(self, source: Source, layer: Any, whole: "Projected | None" = None, half: int = 0) -> None:
+    halves: Sequence[Tensor] = ()
+
+    def __init__(self, source: Source, layer: Any, whole: "Projected | None" = None, side: int = 0) -> None:
         super().__init__(source.scope)
-        self.source, self.layer, self.whole, self.half = source, layer, whole, half
-        self.halves: Sequence[Tensor] = ()
+        self.source, self.layer, self.whole, self.side = source, layer, whole, side
         self.will_call(layer)
 
     def compute(self) -> Tensor:
@@ -127,10 +135,10 @@ class Projected(Deferred):
             return self.source.output(self.layer)
         if not self.whole.halves:  # cut together, so that autograd joins their gradients in one copy
             self.whole.halves = self.whole.value().chunk(2, -1)
-        return self.whole.halves[self.half]
+        return self.whole.halves[self.side]
 
-    def real(self, writes: bool = False) -> Tensor:
-        return super().real(writes) if self.whole is None else self.whole.real(writes).chunk(2, -1)[self.half]
+    def realize(self, writes: bool = False) -> Tensor:
+        return super().realize(writes) if self.whole is None else self.whole.realize(writes).chunk(2, -1)[self.side]
 
     def is_open(self) -> bool:
         return super().is_open() if self.whole is None else self.whole.is_open()
@@ -140,20 +148,20 @@ class Projected(Deferred):
         width = self.layer._matrix().shape[0] // (1 if self.whole is None else 2)
         return shape[:-1] + (width,), self.scope.autocast or dtype
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args[0] is not self:
             return None
         if name in ("silu", "relu", "gelu") and len(args) == 1 and not kwargs.get("inplace"):
             kind = APPROXIMATIONS.get(kwargs.get("approximate", "none")) if name == "gelu" else name
             return None if kind is None else self.derive("activation", Activated(self, kind, None))
-        if self.whole is None and self._is_halved(name, [*args[1:], *kwargs.values()], list(kwargs)):
-            return tuple([self.derive("half", Projected(self.source, self.layer, self, half)) for half in (0, 1)])
+        if name in ("chunk", "split") and self._is_halved(name, [*args[1:], *kwargs.values()], list(kwargs)):
+            return tuple([self.derive("half", Projected(self.source, self.layer, self, side)) for side in (0, 1)])
         if name in VIEWS_AND_PARTS or norm_of(name, args, kwargs) is not None:
-            return (heads := Heads.like(self)).take(name, (heads, *args[1:]), kwargs)
+            return (heads := Heads.like(self)).accept(name, (heads, *args[1:]), kwargs)
         return None
 
     def _is_halved(self, name: str, values: list[Any], keywords: list[str]) -> bool:
-        if name not in ("chunk", "split") or len(values) != 2 or keywords[-1:] not in ([], ["dim"]):
+        if self.whole is not None or len(values) != 2 or keywords[-1:] not in ([], ["dim"]):
             return False
         width = self.shape[-1]
         return is_last(values[1], self.ndim) and width % 2 == 0 and values[0] == (2 if name == "chunk" else width // 2)
@@ -182,7 +190,7 @@ class Activated(Deferred):
             result = ACTIVATIONS[self.kind][0](gate)
         return result if up is None else result * up
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name != "mul" or len(args) != 2 or kwargs or self.up is not None:
             return None
         up = args[1] if args[0] is self else args[0]
@@ -211,7 +219,7 @@ class Activated(Deferred):
             return None
         for part in parts:
             part.check_parameters()
-        halves = [None if part.whole is None else part.half for part in parts]
+        halves = [None if part.whole is None else part.side for part in parts]
         outputs = self.gate.source.run([*[part.layer for part in parts], layer], self.kind, halves, adds)
         if outputs is None:
             return None
@@ -254,7 +262,7 @@ class Branch(Deferred):
 def returned(module: nn.Module, output: Any) -> Any:
     """What a call of the module gives its caller: real values, but for any that are the caller's own."""
     return resolve(
-        output, lambda value: value if type(value) is Branch and value.scope.module is not module else value.real()
+        output, lambda value: value if type(value) is Branch and value.scope.module is not module else value.realize()
     )
 
 
@@ -270,13 +278,15 @@ def track(
     for name, position in arguments:
         is_positional = 0 <= position < len(args)
         given = value = args[position] if is_positional else kwargs.get(name, _ABSENT)
-        if isinstance(given, Deferred) and not (isinstance(given, Source) and given.is_open() and not given.is_free):
-            value = given.real()
-        if earlier := [tracked for other, tracked in seen if other is given]:
+        is_deferred = isinstance(given, Deferred)
+        if is_deferred and not (isinstance(given, Source) and not given.is_free and given.is_open()):
+            value, is_deferred = given.realize(), False
+        if seen and (earlier := [tracked for other, tracked in seen if other is given]):
             value = earlier[0]
-        elif isinstance(value, Source) or (is_local_float(value) and value.dim() > 0):
-            scope = scope or enter(value.device)
-            value = Tracked(scope, value).enter(name) if value.device == scope.device else resolve(value)
+        elif is_deferred or (is_local_float(value) and value.dim() > 0):
+            device = value.device
+            scope = scope or enter(device)
+            value = scope.admit(Tracked(scope, value), name) if device == scope.device else resolve(value)
         seen.append((given, value))
         if is_positional:
             positional[position] = value

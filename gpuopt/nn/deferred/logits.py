@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gpuopt.nn.deferred.scope import Scope, Step, is_asked_by_forward
+from gpuopt.nn.deferred.scope import Scope, find_asker
 from gpuopt.nn.deferred.value import Deferred, Held
 from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.runtime import compat
 
 Tensor = torch.Tensor
 _LAYOUT = ("shape", "size", "dim", "ndim", "numel", "dtype", "requires_grad", "is_floating_point")
-_ALWAYS = Step()
 
 
 class LossScope(Scope):
@@ -27,12 +26,12 @@ class LossScope(Scope):
         super().__init__(head, {}, device)
         self.weight, self.bias, self.fp8_backward, self.has_fused = head.weight, head.bias, fp8_backward, False
 
-    def note(self, event: str, *details: Any) -> None:
-        if event == "asked" and self.is_recorded and is_asked_by_forward():
+    def asked(self, value: Any) -> None:
+        if self.is_recorded and find_asker() is not None:
             self.was_asked = True
 
-    def step(self, key: str) -> Step:
-        return _ALWAYS
+    def admit(self, value: Any, key: str) -> Any:
+        return value
 
 
 class Logits(Deferred):
@@ -55,10 +54,10 @@ class Logits(Deferred):
             return F.linear(self.hidden.value(), self.scope.weight, self.scope.bias)
         return getattr(self.origin[0].value(), self.origin[1])(*self.origin[2])
 
-    def real(self, writes: bool = False) -> Tensor:
+    def realize(self, writes: bool = False) -> Tensor:
         if self.origin is None or not self.is_view:
-            return super().real(writes)
-        whole = self.origin[0].real(writes)
+            return super().realize(writes)
+        whole = self.origin[0].realize(writes)
         if self.handed is None:  # a reshape may copy, and a write must find the same copy
             self.handed = getattr(whole, self.origin[1])(*self.origin[2])
         return self.handed
@@ -76,7 +75,7 @@ class Logits(Deferred):
         logits.is_view = hidden is not None
         return self.derive(method, logits)
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The compiler cannot ask `is` of a symbolic number.
         if name == "mul" and len(args) == 2 and isinstance(args[1], Logits) and args[1] is self:
             args = args[::-1]

@@ -40,27 +40,25 @@ class Heads(Deferred):
     def normalize(self, form: Form) -> Any:
         return self.derive("norm", NormedHeads(self, form, None))
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "mul":
             return _term(self, self, args, kwargs)
         if args[0] is not self:
             return None
-        if (form := norm_of(name, args, kwargs)) is not None:
-            return self.normalize(form)
-        if name == "getitem" and (half := self._half(args[1])) is not None:
-            return self.derive("half", Half(self, half))
+        if name == "getitem" and (side := self._side(args[1])) is not None:
+            return self.derive("half", Half(self, side))
+        if name not in VIEWS_AND_PARTS:
+            return None if (form := norm_of(name, args, kwargs)) is None else self.normalize(form)
         values = [*args[1:], *kwargs.values()]
         if (
             name == "chunk"
             and len(values) == 2
             and values[0] == 2
             and is_last(values[1], self.ndim)
-            and self._can_halve()
+            and _can_halve(self.shape)
         ):
-            return tuple([self.derive("half", Half(self, half)) for half in (0, 1)])
-        if name not in VIEWS_AND_PARTS:
-            return None
-        x = self.real()
+            return tuple([self.derive("half", Half(self, side)) for side in (0, 1)])
+        x = self.realize()
         views = x[resolve(args[1])] if name == "getitem" else getattr(x, name)(*args[1:], **kwargs)
         if isinstance(views, Tensor):
             return self._view(views)
@@ -69,20 +67,21 @@ class Heads(Deferred):
     def _view(self, view: Tensor) -> Any:
         return self.derive("view", Heads(self.scope, view)) if is_local_float(view) else view
 
-    def _can_halve(self) -> bool:
-        """A half goes to `torch.cat`, where a compiled subgraph could not see that it is deferred."""
-        if torch.compiler.is_compiling() and compiles_a_subgraph():
-            return False
-        return self.ndim > 0 and self.shape[-1] % 2 == 0
-
-    def _half(self, index: Any) -> int | None:
+    def _side(self, index: Any) -> int | None:
         if not (isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice)):
             return None
-        start, stop, stride = index[1].start, index[1].stop, index[1].step
-        if stride is not None or not self._can_halve() or any([isinstance(end, Tensor) for end in (start, stop)]):
+        start, stop, shape = index[1].start, index[1].stop, self.sizes()[0]
+        if index[1].step is not None or isinstance(start, Tensor) or isinstance(stop, Tensor) or not _can_halve(shape):
             return None
-        half = self.shape[-1] // 2
+        half = shape[-1] // 2
         return 0 if start is None and stop == half else 1 if stop is None and start == half else None
+
+
+def _can_halve(shape: torch.Size) -> bool:
+    """A half goes to `torch.cat`, where a compiled subgraph could not see that it is deferred."""
+    if torch.compiler.is_dynamo_compiling() and compiles_a_subgraph():
+        return False
+    return len(shape) > 0 and shape[-1] % 2 == 0
 
 
 class NormedHeads(Heads):
@@ -93,7 +92,14 @@ class NormedHeads(Heads):
     def __init__(self, parent: Heads, form: Form | None, dims: list[int] | None) -> None:
         super().__init__(parent.scope, None)
         self.parent, self.form, self.dims = parent, form, dims or []
-        self.will_read(*(() if form is None else (form.weight, form.bias)))
+        shape, dtype = parent.sizes()
+        if form is None:
+            sizes, (i, j) = list(shape), self.dims
+            sizes[i], sizes[j] = shape[j], shape[i]
+            self.expected = torch.Size(sizes), dtype
+        else:
+            self.expected = shape, form.norm.dtype
+            self.will_read(form.weight, form.bias)
 
     def compute(self) -> Tensor:
         return (
@@ -102,8 +108,8 @@ class NormedHeads(Heads):
             else normalize_last(self.parent.value(), self.form)[0]
         )
 
-    def real(self, writes: bool = False) -> Tensor:
-        return self.parent.real(writes).transpose(*self.dims) if self.form is None else super().real(writes)
+    def realize(self, writes: bool = False) -> Tensor:
+        return self.parent.realize(writes).transpose(*self.dims) if self.form is None else super().realize(writes)
 
     def is_open(self) -> bool:
         return self.parent.is_open() if self.form is None else super().is_open()
@@ -116,36 +122,33 @@ class NormedHeads(Heads):
         return (self.parent.value(), self.form) if self.made is None else (self.value(), None)
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
-        shape, dtype = self.parent.sizes()
-        if self.form is not None:
-            return shape, self.form[1].dtype
-        sizes = list(shape)
-        sizes[self.dims[0]], sizes[self.dims[1]] = shape[self.dims[1]], shape[self.dims[0]]
-        return torch.Size(sizes), dtype
+        return self.expected
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dims = [*args[1:], *kwargs.values()]
-        leading = [dim for dim in dims if isinstance(dim, int) and -self.ndim <= dim < self.ndim - 1 and dim != -1]
-        if name == "transpose" and len(dims) == len(leading) == 2:
-            return self.derive("view", NormedHeads(self, None, dims))
-        return super().take(name, args, kwargs)
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name == "transpose":
+            dims, ndim = [*args[1:], *kwargs.values()], len(self.expected[0])
+            leading = [dim for dim in dims if isinstance(dim, int) and -ndim <= dim < ndim - 1 and dim != -1]
+            if len(dims) == len(leading) == 2:
+                return self.derive("view", NormedHeads(self, None, dims))
+        return Heads.accept(self, name, args, kwargs)
 
 
 class Half(Deferred):
     """The first or the second half of each head. It may be the part of a head that is rotated."""
 
-    def __init__(self, heads: Heads, half: int) -> None:
+    part: Heads | None = None
+
+    def __init__(self, heads: Heads, side: int) -> None:
         super().__init__(heads.scope)
-        self.heads, self.half = heads, half
-        self.part: Heads | None = None
+        self.heads, self.side = heads, side
 
     def compute(self) -> Tensor:
         width = self.shape[-1]
-        return self.heads.value().narrow(-1, self.half * width, width)
+        return self.heads.value().narrow(-1, self.side * width, width)
 
-    def real(self, writes: bool = False) -> Tensor:
+    def realize(self, writes: bool = False) -> Tensor:
         width = self.shape[-1]
-        return self.heads.real(writes).narrow(-1, self.half * width, width)
+        return self.heads.realize(writes).narrow(-1, self.side * width, width)
 
     def is_open(self) -> bool:
         return self.heads.is_open()
@@ -154,30 +157,30 @@ class Half(Deferred):
         shape, dtype = self.heads.sizes()
         return shape[:-1] + (shape[-1] // 2,), dtype
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "neg":
-            return self.derive("neg", Negated(self)) if self.half == 1 and not kwargs else None
+            return self.derive("neg", Negated(self)) if self.side == 1 and not kwargs else None
         if name not in ("mul", "getitem", "chunk"):
             return None
         if self.part is None:
             self.part = Heads.like(self)
-        return self.part.take(name, tuple([self.part if each is self else each for each in args]), kwargs)
+        return self.part.accept(name, tuple([self.part if each is self else each for each in args]), kwargs)
 
 
 class Negated(Deferred):
-    def __init__(self, half: Half) -> None:
-        super().__init__(half.scope)
-        self.half = half
+    def __init__(self, second: Half) -> None:
+        super().__init__(second.scope)
+        self.second = second
 
     def compute(self) -> Tensor:
-        return -self.half.value()
+        return -self.second.value()
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values, heads = [*args[1:], *kwargs.values()], self.half.heads
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values, heads = [*args[1:], *kwargs.values()], self.second.heads
         if name != "cat" or len(args[0]) != 2 or len(values) != 1 or not is_last(values[0], heads.ndim):
             return None
         first, second = args[0]
-        if first is self and isinstance(second, Half) and second.heads is heads and second.half == 0:
+        if first is self and isinstance(second, Half) and second.heads is heads and second.side == 0:
             return self.derive("cat", Turned(self, second))
         return None
 
@@ -190,20 +193,18 @@ class Turned(Deferred):
     def compute(self) -> Tensor:
         return torch.cat((self.first.value(), self.second.value()), -1)
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _term(self, self.second.heads, args, kwargs) if name == "mul" else None
 
 
 def _term(value: Deferred, heads: Heads, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tables = [each for each in args if each is not value]
-    if kwargs or len(args) != 2 or len(tables) != 1:
+    if kwargs or len(args) != 2:
         return None
-    table = tables[0].real() if isinstance(tables[0], Deferred) and tables[0].is_free else tables[0]
-    return (
-        value.derive("mul", Term(value, heads, table))
-        if is_local_float(table) and table.device == heads.device
-        else None
-    )
+    table = args[1] if args[0] is value else args[0]
+    if isinstance(table, Deferred):
+        table = table.realize() if table.is_free and table is not value else None
+    fits = is_local_float(table) and table.device == value.scope.device
+    return value.derive("mul", Term(value, heads, table)) if fits else None
 
 
 class Term(Deferred):
@@ -216,13 +217,11 @@ class Term(Deferred):
     def compute(self) -> Tensor:
         return self.factor.value() * self.table.value()
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name != "add" or kwargs or len(args) != 2 or not all([isinstance(each, Term) for each in args]):
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name != "add" or kwargs or len(args) != 2 or not (type(args[0]) is type(args[1]) is Term):
             return None
-        straight, turned = args if isinstance(args[1].factor, Turned) else args[::-1]
-        if straight.heads is not turned.heads or isinstance(straight.factor, Turned) == isinstance(
-            turned.factor, Turned
-        ):
+        straight, turned = args if type(args[1].factor) is Turned else args[::-1]
+        if straight.heads is not turned.heads or type(straight.factor) is Turned or type(turned.factor) is not Turned:
             return None
         (x, form), cos, sin = self.heads.operands(), straight.table.value(), turned.table.value()
         if form is not None and (form.weight is None or form.norm.centered):

@@ -1,6 +1,9 @@
 """What was recorded of a module's dataflow, and one call of the module that follows it."""
 
+import dis
+import functools
 import sys
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ from gpuopt.runtime.compat import saved_tensors_hooks
 
 Path = tuple[str, ...]  # from a module to one inside it
 JOINS = ("sum", "RMSNorm", "LayerNorm", "residual")  # the steps that can join a node, in their order
+_INDIFFERENT = ("gpuopt.", "torch.", "accelerate.")  # what these do with a deferred value does not depend on its class
 
 
 class Step(NamedTuple):
@@ -56,11 +60,19 @@ def allows(module: nn.Module, step: Step) -> bool:
     return True
 
 
-def is_asked_by_forward() -> bool:
-    """In a `note` that a value's class has been asked for: whether a model's own `isinstance` may have asked."""
+def find_asker() -> FrameType | None:
+    """In `asked`: the frame that has asked for a value's class, if it is a model's own and calls `isinstance`."""
     frame = sys._getframe(3)
-    is_ours = frame.f_globals.get("__name__", "").startswith(("gpuopt.", "torch."))
-    return not is_ours and "isinstance" in frame.f_code.co_names
+    if "isinstance" not in frame.f_code.co_names:
+        return None
+    return None if frame.f_globals.get("__name__", "").startswith(_INDIFFERENT) else frame
+
+
+@functools.lru_cache(1024)
+def _names_on_line(code: CodeType, line: int) -> set[str]:
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    found = [each for each in dis.get_instructions(code) if any(each.offset in span for span in spans)]
+    return {each.argval for each in found if each.opcode in dis.hasname}
 
 
 class Scope:
@@ -68,25 +80,40 @@ class Scope:
 
     def __init__(self, module: nn.Module, steps: dict[str, Step], device: torch.device) -> None:
         self.module, self.steps = module, steps
-        self.device, self.kind = device, device.type
-        self.grad, self.autocast, self.hooks = torch.is_grad_enabled(), self._autocast(), saved_tensors_hooks()
+        self.device, self.kind = device, "cpu" if device.type == "meta" else device.type
+        self.grad, self.hooks = torch.is_grad_enabled(), saved_tensors_hooks()
+        self.is_autocast = torch.is_autocast_enabled(self.kind)
+        self.autocast = torch.get_autocast_dtype(self.kind) if self.is_autocast and device.type != "meta" else None
 
-    def step(self, key: str) -> Step | None:
-        """None if the value with this key is not to be deferred."""
-        step = self.steps.get(key)
-        return step if step is not None and allows(self.module, step) else None
+    def admit(self, value: Any, key: str) -> Any:
+        """The value with this key, or its real one if it is not to be deferred."""
+        value.key, step = key, self.steps.get(key)
+        if step is None or (step.receivers and not allows(self.module, step)):
+            return value.realize()
+        if step.is_needed:
+            value.value()
+        return value
 
     def is_as_entered(self) -> bool:
         """Whether PyTorch would compute and save a value now as it would have when the call began."""
         return (
             torch.is_grad_enabled() == self.grad
-            and self._autocast() == self.autocast
+            and torch.is_autocast_enabled(self.kind) == self.is_autocast
+            and (self.autocast is None or torch.get_autocast_dtype(self.kind) == self.autocast)
             and saved_tensors_hooks() == self.hooks
         )
 
-    def _autocast(self) -> torch.dtype | None:
-        is_on = self.kind != "meta" and torch.is_autocast_enabled(self.kind)
-        return torch.get_autocast_dtype(self.kind) if is_on else None
+    def asked(self, value: Any) -> None:
+        """`isinstance` is about to say no. That is wrong if it was asked of `Tensor`, as the line that asks tells."""
+        frame = None if torch.compiler.is_dynamo_compiling() else find_asker()
+        if frame is not None and {"isinstance", "Tensor"} <= _names_on_line(frame.f_code, frame.f_lineno):
+            raise self.refusal("asked whether a deferred value is a tensor")
+
+    def refusal(self, deed: str) -> RuntimeError:
+        return RuntimeError(
+            f"{type(self.module).__name__}.forward {deed}, which it did not do when gpuopt recorded it; revert the "
+            "model and convert it as it now runs, or with fuse=False"
+        )
 
     def group(self, key: str, layer: nn.Module) -> list[Any]:
         """The layers to run with this one on the value with this key."""

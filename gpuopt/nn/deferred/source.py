@@ -56,10 +56,6 @@ class Source(Deferred):
         """The norm that this value is, if that has not been computed."""
         return None
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        form = norm_of(name, args, kwargs)
-        return None if form is None else self.normalize(form)
-
     def run(
         self,
         layers: Sequence[Any],

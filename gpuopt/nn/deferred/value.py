@@ -23,13 +23,21 @@ _OTHER_OPERATORS = (
 )
 _METHODS = (*VIEWS, "chunk", "split", "unbind", "to", "float", "type_as", "add", "mul", "div", "neg", "relu", "tanh")
 _ALIASES = (*VIEWS_AND_PARTS, "narrow", "select", "view_as", "detach", "data", "T", "mT")
+_IDENTITIES = ("dropout", "float", "to", "type_as")  # with some arguments
 _SYNONYMS = {"multiply": "mul", "concat": "cat", "true_divide": "div", "negative": "neg"}
 
 
 class Deferred:
-    """A tensor that has not been computed, or whose uses are being followed. It is not a `torch.Tensor`."""
+    """A tensor that has not been computed, or whose uses are being followed. It is not a `torch.Tensor`.
+
+    Each public name of a Tensor is passed on to the real value, so a subclass must use none for anything else.
+    """
 
     key = ""
+    made: Tensor | None = None
+    version: int | None = None  # that of `made`, unless it has none
+    before: Tensor | None = None  # a copy from before the forward wrote to the real value
+    is_out = False  # the forward has the real value
     is_nested = False
     is_free = False  # the real value exists already
     is_skipped = False  # a fused node has run without it
@@ -38,21 +46,17 @@ class Deferred:
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.taken = scope, {}  # type: tuple[Scope, dict[str, int]]
-        self.made: Tensor | None = None
-        self.before: Tensor | None = None  # a copy from before the forward wrote to the real value
-        self.is_out = False  # the forward has the real value
-        self.version: tuple[Tensor, int] | None = None
 
     def compute(self) -> Tensor:
         raise NotImplementedError
 
-    def take(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the op with this name, which has this value among its arguments. None if it is not known."""
         return None
 
     def project(self, layer: Any) -> Any:
         """The output of a converted layer."""
-        return layer._multiply(self.real())
+        return layer._multiply(self.realize())
 
     def normalize(self, form: Any) -> Any:
         """The result of an RMSNorm with this weight and these options, or None to leave that to the norm."""
@@ -68,17 +72,20 @@ class Deferred:
             return self.before
         if self.made is None:
             self.check_parameters()
-            with contextlib.nullcontext() if self.scope.is_as_entered() else _as_entered(self.scope):
+            if self.scope.is_as_entered():
                 self.keep(self.compute())
-        elif self.has_changed():
-            raise _refusal(self.scope, "changed a tensor, by another name for it, before a fused node had read it")
+            else:
+                with _as_entered(self.scope):
+                    self.keep(self.compute())
+        elif self.version is not None and self.made._version != self.version:
+            raise self.scope.refusal("changed a tensor, by another name for it, before a fused node had read it")
         assert self.made is not None
         return self.made
 
     def keep(self, made: Tensor) -> None:
         self.made = made
         if not (torch.compiler.is_compiling() or made.is_inference()):
-            self.version = made, made._version
+            self.version = made._version
 
     def will_read(self, *parameters: Tensor | None) -> None:
         if not torch.compiler.is_compiling():
@@ -90,14 +97,13 @@ class Deferred:
 
     def check_parameters(self) -> None:
         layer, held = self.calls
-        swapped = [] if layer is None else [a is not b for a, b in zip(layer._parameters.values(), held, strict=False)]
-        if any(swapped) or any([parameter._version != version for parameter, version in self.reads]):
-            raise _refusal(self.scope, "changed a layer's weight between that layer's call and its fused node")
+        is_same = layer is None or all([a is b for a, b in zip(layer._parameters.values(), held, strict=False)])
+        for parameter, version in self.reads:
+            is_same = is_same and parameter._version == version
+        if not is_same:
+            raise self.scope.refusal("changed a layer's weight between that layer's call and its fused node")
 
-    def has_changed(self) -> bool:
-        return self.version is not None and self.version[0]._version != self.version[1]
-
-    def real(self, writes: bool = False) -> Tensor:
+    def realize(self, writes: bool = False) -> Tensor:
         """For the forward, which may go on to change it."""
         if not self.scope.is_as_entered():
             self.scope.note("elsewhere", self)
@@ -111,23 +117,14 @@ class Deferred:
 
     def is_open(self) -> bool:
         """Whether a step from here can be deferred."""
-        return not self.is_out and self.scope.is_as_entered() and not self.has_changed()
+        is_unchanged = self.version is None or self.made._version == self.version  # type: ignore[union-attr]
+        return is_unchanged and not self.is_out and self.scope.is_as_entered()
 
     def derive(self, name: str, value: "Deferred") -> Any:
         """The value that a step has made of this one, or else its real value."""
         count = self.taken.get(name, 0)
         self.taken[name] = count + 1
-        return value.enter(f"{self.key}/{name}{count}")
-
-    def enter(self, key: str) -> Any:
-        self.key = key
-        step = self.scope.step(key)
-        self.scope.note("made", self)
-        if step is None:
-            return self.real()
-        if step.is_needed:
-            self.value()
-        return self
+        return self.scope.admit(value, f"{self.key}/{name}{count}")
 
     @property
     def shape(self) -> torch.Size:
@@ -143,7 +140,7 @@ class Deferred:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.sizes()[0])
 
     def dim(self) -> int:
         return len(self.shape)
@@ -151,28 +148,21 @@ class Deferred:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        if self.is_skipped and name in ("register_hook", "retain_grad"):
-            raise _refusal(self.scope, "asked for the gradient of a value that a fused node had already skipped")
-        return getattr(self.real(_may_write(name)), name)
-
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for this before it says no. A recording then leaves the value real."""
-        if "scope" in vars(self):  # the compiler asks it of objects that it has not initialised
-            self.scope.note("asked", self)
+        """`isinstance` asks for this before it says no."""
+        if "scope" in self.__dict__:  # the compiler asks it of objects that it has not initialised
+            self.scope.asked(self)
         return type(self)
 
     def __hash__(self) -> int:
         return id(self)
 
     def __repr__(self) -> str:
-        return repr(self.real())
+        return repr(self.realize())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.real().__reduce_ex__(protocol)
+        return self.realize().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -207,14 +197,16 @@ class InTuples(torch.overrides.TorchFunctionMode):
 
 def step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the first deferred argument that knows this op makes of it, or None."""
-    values = args[0] if args and isinstance(args[0], (tuple, list)) else args[:2]
-    values = [value for value in values if isinstance(value, Deferred)]
-    if not all([value.is_open() for value in values]):
-        return None
+    values = []
+    for value in args[0] if args and type(args[0]) in (tuple, list) else args[:2]:
+        if isinstance(value, Deferred):
+            if not value.is_open():
+                return None
+            values.append(value)
     for value in values:
-        if value is args[0] and _is_identity(name, args, kwargs):
+        if name in _IDENTITIES and value is args[0] and _is_identity(name, args, kwargs):
             return value
-        result = value.take(name, args, kwargs)
+        result = value.accept(name, args, kwargs)
         if result is not None:
             return result
     return None
@@ -224,8 +216,6 @@ def _is_identity(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     """Whether PyTorch would return the first argument as it is."""
     if name == "dropout":
         return kwargs.get("p") == 0 or kwargs.get("training") is False
-    if name not in ("float", "to", "type_as"):
-        return False
     x, others = args[0], [*args[1:], *[value for key, value in kwargs.items() if key != "non_blocking"]]
     if name == "float":
         return not others and x.dtype == torch.float32
@@ -250,18 +240,20 @@ def _may_write(name: str) -> bool:
 
 def _real_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if args and isinstance(args[0], Deferred) and (_may_write(name) or kwargs.get("inplace")):
-        args[0].real(True)
+        args[0].realize(True)
     if isinstance(kwargs.get("out"), Deferred):
-        kwargs["out"].real(True)
+        kwargs["out"].realize(True)
     return resolve(args), resolve(kwargs)
 
 
 def resolve(value: Any, real: Callable[[Any], Any] | None = None) -> Any:
     """With real values in place of any deferred ones, through tuples, and in lists, dicts and dataclasses."""
     if isinstance(value, Deferred):
-        return value.real() if real is None else real(value)
+        return value.realize() if real is None else real(value)
+    if value is None or isinstance(value, Tensor):
+        return value
     if not isinstance(value, (tuple, list, dict)):
-        if value is not None and not isinstance(value, (Tensor, type)) and hasattr(value, "__dataclass_fields__"):
+        if not isinstance(value, type) and hasattr(value, "__dataclass_fields__"):
             for name in [field.name for field in dataclasses.fields(value)]:
                 if isinstance(held := getattr(value, name, None), (Deferred, tuple, list, dict)):
                     object.__setattr__(value, name, resolve(held, real))
@@ -298,24 +290,31 @@ for _name in (*_METHODS, *(f"__{name}__" for name in _OTHER_OPERATORS.split())):
 
 
 def _attribute_of_tensor(name: str) -> property:
+    def read(self: Deferred) -> Any:
+        if self.is_skipped and name in ("register_hook", "retain_grad"):
+            raise self.scope.refusal("asked for the gradient of a value that a fused node had already skipped")
+        return getattr(self.realize(_may_write(name)), name)
+
     def assign(self: Deferred, value: Any) -> None:
-        setattr(self.real(True), name, resolve(value))
+        setattr(self.realize(True), name, resolve(value))
 
-    return property(lambda self: getattr(self.real(name == "data"), name), assign)
+    return property(read, assign if name in ("data", "requires_grad", "grad") else None)
 
 
-for _name in ("data", "requires_grad", "grad"):
-    setattr(Deferred, _name, _attribute_of_tensor(_name))
+# A `__getattr__` would slow down every attribute of these classes, by a sixth of a block's host time.
+for _name in dir(Tensor):
+    if not _name.startswith("_") and not hasattr(Deferred, _name):
+        setattr(Deferred, _name, _attribute_of_tensor(_name))
 
 
 @contextlib.contextmanager
 def _as_entered(scope: Scope) -> Iterator[None]:
     """A checkpoint that began since will find the value made when it repeats, and so must not have saved for it."""
-    kind, hooks = "cpu" if scope.kind == "meta" else scope.kind, scope.hooks or (Tensor.detach, lambda x: x)
+    hooks = scope.hooks or (Tensor.detach, lambda x: x)
     is_hooked = compat.saved_tensors_hooks() != scope.hooks
     with (
         torch.set_grad_enabled(scope.grad),
-        torch.autocast(kind, scope.autocast, scope.autocast is not None),
+        torch.autocast(scope.kind, scope.autocast, scope.autocast is not None),
         torch.autograd.graph.saved_tensors_hooks(*hooks) if is_hooked else contextlib.nullcontext(),
     ):
         yield
@@ -324,11 +323,4 @@ def _as_entered(scope: Scope) -> Iterator[None]:
 def _refuse_hidden_use(scope: Scope) -> None:
     """A custom Function has not seen a tensor among its inputs, so it would give this value no gradient."""
     if scope.grad and not torch.compiler.is_compiling() and compat.is_in_function():
-        raise _refusal(scope, "gave a deferred tensor to an autograd.Function or a reentrant checkpoint")
-
-
-def _refusal(scope: Scope, deed: str) -> RuntimeError:
-    return RuntimeError(
-        f"{type(scope.module).__name__}.forward {deed}, which it did not do when gpuopt recorded it; revert the model "
-        "and convert it as it now runs, or with fuse=False"
-    )
+        raise scope.refusal("gave a deferred tensor to an autograd.Function or a reentrant checkpoint")

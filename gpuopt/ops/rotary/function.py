@@ -1,4 +1,4 @@
-"""`rotary`: checking the arguments, and giving the op four dimensions in the order of their memory."""
+"""`rotary`: checking the arguments, and giving the op four dimensions."""
 
 import torch
 
@@ -53,16 +53,16 @@ def rotary(
 
 def find_misfit(name: str, x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     """Why the op does not take tensors of these shapes, if it does not."""
-    if x.dim() == 0 or x.shape[-1] % 2 or x.shape[-1] > WIDEST_HEAD:
-        return f"the last dimension of {name} must be even, and at most {WIDEST_HEAD}; got shape {list(x.shape)}"
+    shape = x.shape
+    if not shape or shape[-1] % 2 or shape[-1] > WIDEST_HEAD:
+        return f"the last dimension of {name} must be even, and at most {WIDEST_HEAD}; got shape {list(shape)}"
     for argument, table in (("cos", cos), ("sin", sin)):
-        sizes = zip(table.shape[::-1], x.shape[::-1], strict=False)
-        if not (
-            0 < table.dim() <= x.dim() and table.shape[-1] == x.shape[-1] and all(m == 1 or m == n for m, n in sizes)
-        ):
+        sizes = table.shape
+        fits = 0 < len(sizes) <= len(shape) and sizes[-1] == shape[-1]
+        if not (fits and all([sizes[dim] == 1 or sizes[dim] == shape[dim] for dim in range(-len(sizes), -1)])):
             return (
-                f"{argument} must broadcast to the shape of {name}, {list(x.shape)}, and have its last dimension; "
-                f"got {list(table.shape)}"
+                f"{argument} must broadcast to the shape of {name}, {list(shape)}, and have its last dimension; "
+                f"got {list(sizes)}"
             )
         if table.requires_grad and torch.is_grad_enabled():
             return f"{argument} must not require a gradient; got one that does"
@@ -74,9 +74,6 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, norm: No
     tensors, shape = [x, cos, sin], x.shape
     if len(shape) > 4:
         tensors = [tensor.expand(shape).flatten(0, -4) for tensor in tensors]
-    tensors = [tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())] for tensor in tensors]
-    if tensors[0].stride(1) < tensors[0].stride(2):
-        y = rotate(*[tensor.transpose(1, 2) for tensor in tensors], weight, *norm[:4])[0].transpose(1, 2)
-    else:
-        y = rotate(*tensors, weight, *norm[:4])[0]
+    x, cos, sin = [tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())] for tensor in tensors]
+    y = rotate(x, cos, sin, weight, x.stride(1) < x.stride(2), *norm[:4])[0]
     return y if len(shape) == 4 else y.reshape(shape)

@@ -24,7 +24,9 @@ def _normalized(device: Device, norm: Norm, x: Tensor, weight: Tensor) -> tuple[
     return y, rstd
 
 
-def forward(device: Device, norm: Norm, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor) -> None:
+def forward(
+    device: Device, norm: Norm, swapped: bool, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, y: Tensor
+) -> None:
     values = (x if weight is None else _normalized(device, norm, x, weight)[0]).float()
     y.copy_(values * cos + _turned(values) * sin)
 
@@ -32,6 +34,7 @@ def forward(device: Device, norm: Norm, x: Tensor, cos: Tensor, sin: Tensor, wei
 def backward(
     device: Device,
     norm: Norm,
+    swapped: bool,
     dy: Tensor,
     x: Tensor | None,
     cos: Tensor,
@@ -45,4 +48,6 @@ def backward(
         dx.copy_(grad)
         return
     rstd = _normalized(device, norm, x, weight)[1]
-    norms.backward(device, (len(rstd), x.shape[-1]), norm, grad, None, x, weight, rstd, dx, dweight, None, ())
+    dense = dx.new_empty(dx.shape)
+    norms.backward(device, (len(rstd), x.shape[-1]), norm, grad, None, x, weight, rstd, dense, dweight, None, ())
+    dx.copy_(dense)

@@ -12,7 +12,7 @@ import triton.language as tl
 from gpuopt.ops.activation.formulas import activate, activate_backward
 from gpuopt.ops.cross_entropy.kernels import logits_gradient
 from gpuopt.ops.maths import as_stored
-from gpuopt.ops.norm.kernels import biased, centered, load_stats, normalize, row_mean, rstd_of, store_stats
+from gpuopt.ops.norm.kernels import biased, center_of, centered, load_stats, normalize, rstd_of, store_stats
 from gpuopt.runtime.tiles import inside, load_tile, offsets
 
 
@@ -50,7 +50,7 @@ def _normalized(
         tile = as_stored(tile + load_tile(addend, strides, rows, columns, present), x.dtype.element_ty)
         tl.store(total + offsets(rows, columns, strides[0], strides[1]), tile, present)
     if WHOLE:
-        mean = row_mean(tile, width)
+        mean = center_of(tile, present, width, x.dtype.element_ty)
         tile = centered(tile, mean, present, CENTERED)
         rstd = rstd_of(tile * tile, width, matrix[7])
         store_stats(stats, (rstd, mean), rows, height, CENTERED)

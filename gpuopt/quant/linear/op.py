@@ -48,7 +48,7 @@ def _forward_by(function: Any, tensors: Sequence[Tensor], names: str, copied: st
     x, read = tensors[0], read_spec(*spec)
     made = list(function(describe(x.device), (read, _words(copied)), _named(tensors, names)).values())
     if read.passes_x:  # an op may not return its input, so this only stands where the gradient comes in
-        made.append(x.new_empty_strided(x.shape, [0] * x.dim()))
+        made.append(x.new_zeros(()).expand(x.shape))
     return made
 
 

@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gpuopt
+from gpuopt.nn.deferred.value import Deferred
 from tests.models.families import assert_near, fused_nodes, make, results_of, step
+from tests.watch import Recorder
 
 
 class Block(nn.Module):
@@ -20,6 +22,7 @@ class Block(nn.Module):
         super().__init__()
         self.how, self.norm, self.head_norm = how, nn.RMSNorm(32), nn.RMSNorm(8)
         self.gate, self.up, self.down = nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.first, self.other = nn.LayerNorm(32), nn.Linear(32, 32)
         self.register_buffer("tables", torch.randn(2, 6, 8))
         for norm in (self.norm, self.head_norm):
             nn.init.normal_(norm.weight, 1, 0.3)
@@ -192,9 +195,92 @@ def weight_changed(m, x):
 
 def hooked_afterwards(m, x):
     gate = m.gate(h := m.norm(x))
-    y = m.down(F.silu(gate) * m.up(h))
+    y = x + m.down(F.silu(gate) * m.up(h))
     gate.register_hook(lambda grad: grad * 3)
     return y
+
+
+def block(m, x):
+    h = x + m.other(m.first(x))
+    return h + inner(m, m.norm(h))
+
+
+def sum_used_twice(m, x):
+    h = x + m.other(m.first(x))
+    return (h + inner(m, m.norm(h))) * h
+
+
+def sum_changed_first(m, x):
+    h = x + m.other(m.first(x))
+    h *= 3
+    return h + inner(m, m.norm(h))
+
+
+def term_changed_afterwards(m, x):
+    h = x + m.other(m.first(x))
+    x *= 3
+    return h + inner(m, m.norm(h)) + x
+
+
+def output_used_twice(m, x):
+    h = x + m.other(m.first(x))
+    y = inner(m, m.norm(h))
+    return (h + y) * y
+
+
+def output_added_twice(m, x):
+    h = x + m.other(m.first(x))
+    y = inner(m, m.norm(h))
+    return (y + h) * (h + y)
+
+
+def added_to_another(m, x):
+    h = x + m.other(m.first(x))
+    return x + inner(m, m.norm(h))
+
+
+def added_to_itself(m, x):
+    h = x + x
+    return h + inner(m, m.norm(h))
+
+
+def broadcast(m, x):
+    h = x + m.other(m.first(x)).mean(1, keepdim=True)
+    return h + inner(m, m.norm(h))
+
+
+def scaled(m, x):
+    h = torch.add(x, m.other(m.first(x)), alpha=0.5)
+    return h + inner(m, m.norm(h)) * 0.5
+
+
+def first_branch_unused(m, x):
+    m.other(m.first(x)).abs()
+    h = x + m.norm.weight.expand_as(x)
+    return h + inner(m, m.norm(h))
+
+
+def added_without_a_gradient(m, x):
+    h = x + m.other(m.first(x))
+    y = inner(m, m.norm(h))
+    with torch.no_grad():
+        total = h + y
+    return total * h
+
+
+def output_through_a_function(m, x):
+    h = x + m.other(m.first(x))
+    return h + Doubled.apply(inner(m, m.norm(h)))
+
+
+def with_other_weights(m, x):
+    h = m.norm(x)
+    weights = {"weight": m.down.weight * 2}
+    return x + torch.func.functional_call(m.down, weights, F.silu(m.gate(h)) * m.up(h))
+
+
+def in_half(m, x):
+    return m.gate(m.norm(x)).half().float().take(torch.arange(9)).real
 
 
 def data_assigned(m, x):
@@ -218,12 +304,15 @@ def stored(m, x):
 
 MLPS = [exchanged, norm_used_twice, gate_used_twice, gate_changed_first, up_without_a_gradient]
 MLPS += [read_without_a_gradient, gate_under_autocast, dropped_out, returned_early, checkpointed]
-MLPS += [data_assigned, in_a_dataclass]
+MLPS += [data_assigned, in_a_dataclass, in_half]
+BLOCKS = [sum_used_twice, sum_changed_first, output_used_twice, output_added_twice, added_to_another, added_to_itself]
+BLOCKS += [broadcast, scaled, first_branch_unused, added_without_a_gradient, term_changed_afterwards]
 ROTARIES = [rotary_the_other_way, rotary_of_two_tensors, heads_changed_through_a_half, heads_changed_after_a_view]
 ROTARIES += [tables_that_train]
 # PyTorch's own backward refuses these, or ours does.
 FORWARD_ONLY = [gate_changed_afterwards, input_changed_afterwards, norm_changed_between_layers, changed_through_a_view]
 HIDDEN = [through_a_function, through_a_reentrant_checkpoint, changed_by_another_name, weight_changed]
+HIDDEN += [with_other_weights, only_for_tensors]
 
 
 def converted(recorded, how):
@@ -250,27 +339,35 @@ def results(model, x, trains):
 
 def assert_alike(recorded, how):
     model, plain, x, _ = converted(recorded, how)
-    trains = how not in (*FORWARD_ONLY, changed_by_another_name, weight_changed)
-    # A gate that is used again after its node has run is computed again, and each part of its dY is quantized apart.
-    limit = 0.06 if (recorded, how) == (mlp, gate_used_twice) else 2e-3
+    trains = how not in (*FORWARD_ONLY, changed_by_another_name, weight_changed, term_changed_afterwards)
+    # A value that is used again after its node has run is computed again, and each part of its dY is quantized apart.
+    twice = (mlp, gate_used_twice), (block, output_used_twice), (block, output_added_twice)
+    limit = 0.06 if (recorded, how) in twice else 2e-3
     assert_near(results(model, x, trains), results(plain, x, trains), loss=1e-4, gradient=limit)
     return model
 
 
 @pytest.mark.parametrize(
-    ("how", "fused"), [(mlp, "RMSNorm > 2 Linears > silu > Linear"), (rotary, "2 Linears; RMSNorm > rotary")]
+    ("how", "fused"),
+    [
+        (mlp, "RMSNorm > 2 Linears > silu > Linear > residual"),
+        (rotary, "2 Linears; RMSNorm > rotary"),
+        (block, "sum > RMSNorm > 2 Linears > silu > Linear > residual; LayerNorm > Linear"),
+        (output_through_a_function, "sum > RMSNorm > 2 Linears > silu > Linear; LayerNorm > Linear"),
+        (sum_used_twice, "RMSNorm > 2 Linears > silu > Linear > residual; LayerNorm > Linear"),
+    ],
 )
 def test_the_usual_forwards_fuse(how, fused):
     assert converted(how, how)[-1].fused[""] == fused
     assert_alike(how, how)
 
 
-@pytest.mark.parametrize("how", [*MLPS, *FORWARD_ONLY, *ROTARIES])
+@pytest.mark.parametrize("how", [*MLPS, *FORWARD_ONLY, *ROTARIES, *BLOCKS])
 def test_a_branch_that_was_not_recorded(how):
-    assert_alike(rotary if how in ROTARIES else mlp, how)
+    assert_alike(rotary if how in ROTARIES else block if how in BLOCKS else mlp, how)
 
 
-@pytest.mark.parametrize("how", [*MLPS, *FORWARD_ONLY, *ROTARIES, *HIDDEN, only_for_tensors])
+@pytest.mark.parametrize("how", [*MLPS, *FORWARD_ONLY, *ROTARIES, *HIDDEN, *BLOCKS, output_through_a_function])
 def test_a_branch_that_was_recorded(how):
     assert_alike(how, how)
 
@@ -281,6 +378,21 @@ def test_a_use_that_cannot_be_followed_raises_unless_it_was_recorded(how):
     model, _, x, _ = converted(mlp, how)
     with pytest.raises(RuntimeError, match=r"Block\.forward .* fuse=False"):
         model(x.requires_grad_() * 1)
+
+
+def test_a_block_adds_in_its_nodes_alone():
+    """In both directions: each tensor's gradient comes from one node."""
+    model, _, x, _ = converted(block, block)
+    with Recorder() as recorder:
+        model(x.requires_grad_()).backward(torch.ones_like(x))
+    assert not [op for op, _ in recorder.calls if op.overloadpacket in (torch.ops.aten.add, torch.ops.aten.add_)]
+
+
+def test_no_deferred_value_hides_a_tensors_attribute():
+    kinds, public = [Deferred], {name for name in dir(torch.Tensor) if not name.startswith("_")}
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        assert kind is Deferred or public.isdisjoint(vars(kind)), kind
 
 
 def test_evaluation_is_recorded_too():

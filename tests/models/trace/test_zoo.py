@@ -14,35 +14,39 @@ from tests.models.families import assert_near, fused_nodes, step
 from tests.models.zoo import build, loss_of
 from tests.oracle import assert_same
 
-GATED, PACKED = "2 Linears > silu > Linear", "RMSNorm > Linear > gated silu > Linear"
-GELU, TANH = "Linear > gelu > Linear", "Linear > gelu-tanh > Linear"
-MLP, QKV, NORMED_ROTARY = f"RMSNorm > {GATED}", "RMSNorm > 3 Linears", "RMSNorm > rotary"
+GATED, PACKED = "2 Linears > silu > Linear", "sum > RMSNorm > Linear > gated silu > Linear"
+GELU, TANH, ADDED = "Linear > gelu > Linear", "Linear > gelu-tanh > Linear", " > residual"
+MLP, QKV, NORMED_ROTARY = f"sum > RMSNorm > {GATED}{ADDED}", "RMSNorm > 3 Linears", "RMSNorm > rotary"
+LN, LN_QKV = "LayerNorm > ", "LayerNorm > 3 Linears"
 NODES = {
-    **{family: {QKV, "rotary", MLP} for family in ("smollm3", "granite", "ministral", "seed_oss")},
+    **{family: {QKV, "rotary", MLP} for family in ("smollm3", "ministral")},
+    **{family: {QKV, "rotary", MLP.removesuffix(ADDED)} for family in ("granite", "seed_oss")},  # a factor; dropout
     **{family: {QKV, MLP} for family in ("helium", "ernie4_5")},  # whose rotation is interleaved
     **{
-        family: {QKV, NORMED_ROTARY, "RMSNorm > 2 Linears > gelu-tanh > Linear"}
+        family: {QKV, NORMED_ROTARY, "sum > RMSNorm > 2 Linears > gelu-tanh > Linear"}
         for family in ("gemma3_text", "gemma4_text")
     },
-    **{family: {"3 Linears", "rotary", GATED} for family in ("olmo3", "stablelm")},
-    **{family: {"3 Linears", "rotary", TANH} for family in ("phi", "starcoder2")},
     **{family: {QKV, "rotary", GATED} for family in ("qwen2_moe", "hunyuan_v1_moe")},
-    **{family: {"RMSNorm > Linear", "rotary", PACKED} for family in ("phi3", "hand_written")},
+    **{family: {"RMSNorm > Linear", "rotary", PACKED + ADDED} for family in ("phi3", "hand_written")},
+    "olmo3": {"3 Linears", "rotary", GATED},
+    "stablelm": {LN_QKV, "rotary", f"sum > {LN}{GATED}{ADDED}"},
+    "phi": {LN_QKV, "rotary", LN + TANH},
+    "starcoder2": {LN_QKV, "rotary", f"sum > {LN}{TANH}{ADDED}"},
     "glm4": {QKV, PACKED},
     "qwen3_5_text": {QKV, "rotary", MLP, "RMSNorm > 4 Linears"},
-    "qwen3_vl": {QKV, NORMED_ROTARY, MLP, GELU, TANH},
+    "qwen3_vl": {QKV, NORMED_ROTARY, MLP, GELU, TANH, LN + "Linear"},
     "lfm2": {QKV, NORMED_ROTARY, MLP},
     "exaone4": {"3 Linears", NORMED_ROTARY, GATED},
-    "cohere2": {"3 Linears", GATED},
-    "gpt_neox": {"rotary", GELU},
-    "gptj": {"3 Linears", TANH},
-    "opt": {"3 Linears", "Linear > relu > Linear"},
+    "cohere2": {LN_QKV, LN + GATED},
+    "gpt_neox": {LN + "Linear", "rotary", LN + GELU},
+    "gptj": {LN_QKV, LN + TANH},
+    "opt": {LN_QKV, LN + "Linear > relu > Linear"},
     "mixtral": {QKV, "rotary"},
     "qwen3_moe": {QKV, NORMED_ROTARY},
     "gpt_oss": {QKV},
     "deepseek_v3": {"RMSNorm > 2 Linears", MLP, GATED},
     "jamba": {QKV, MLP, "RMSNorm > Linear"},
-    "timm_vit": {GELU},
+    "timm_vit": {LN + "Linear", f"sum > {LN}{GELU}{ADDED}"},
     "diffusers_dit": {"3 Linears", TANH, "Linear > silu > Linear"},
 }
 WITHOUT_A_LOSS = ("timm_vit", "diffusers_dit")
@@ -54,7 +58,7 @@ def test_is_fused_and_as_accurate_as_without_fusion(family):
     gpuopt.convert(plain := copy.deepcopy(model), fuse=False, **options)
     report = gpuopt.convert(model, fused_loss=family not in WITHOUT_A_LOSS, **options)
     nodes = [node for what in report.fused.values() for node in what.split("; ")]
-    assert set(nodes) - {"RMSNorm", "GELU", "output head > loss"} == NODES[family]
+    assert set(nodes) - {"RMSNorm", "LayerNorm", "GELU", "output head > loss"} == NODES[family]
     assert len(report.heads) == 1 and not report.head_is_guess
 
     output = model(**batch)

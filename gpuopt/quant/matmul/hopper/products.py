@@ -27,11 +27,16 @@ from gpuopt.runtime.ring import await_slot, make_buffers
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-Epilogue: TypeAlias = gl.tuple  # each product's scales of a and b; each one's bias; the residual, and the barrier of its loads; staging
+Epilogue: TypeAlias = (
+    gl.tuple
+)  # each product's scales of a and b; each one's bias; the residual, and the barrier of its loads; staging
 
 
 import os
+
 V = gl.constexpr(int(os.environ.get("V", 0)))
+
+
 @jit
 def _pick(items: gl.tuple, which: gl.tensor) -> gl.tuple:
     picked = items[0]
@@ -86,7 +91,13 @@ def _fetch(epilogue: Epilogue, row: gl.tensor, column: gl.tensor) -> None:
 
 @jit
 def _store(
-    total: gl.tensor, where: gl.tuple, work: Work, epilogue: Epilogue, SPLIT: gl.constexpr, LOCAL: gl.constexpr, SIDE: gl.constexpr
+    total: gl.tensor,
+    where: gl.tuple,
+    work: Work,
+    epilogue: Epilogue,
+    SPLIT: gl.constexpr,
+    LOCAL: gl.constexpr,
+    SIDE: gl.constexpr,
 ) -> None:
     """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
     scales, biases, residual, loaded, staging = epilogue
