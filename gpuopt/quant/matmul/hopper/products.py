@@ -32,11 +32,6 @@ Epilogue: TypeAlias = (
 )  # each product's scales of a and b; each one's bias; the residual, and the barrier of its loads; staging
 
 
-import os
-
-V = gl.constexpr(int(os.environ.get("V", 0)))
-
-
 @jit
 def _pick(items: gl.tuple, which: gl.tensor) -> gl.tuple:
     picked = items[0]
@@ -79,14 +74,12 @@ def _make_barrier() -> Shared:
 
 
 @jit
-def _fetch(epilogue: Epilogue, row: gl.tensor, column: gl.tensor) -> None:
-    """Start loading a piece of any residual into the staging, once the last store has left it."""
-    residual, loaded, staging = epilogue[2:]
-    if residual is not None:
-        tma_store_wait(0)
-        barrier()
-        mbarrier.expect(loaded, residual.block_type.nbytes)
-        tma_load(residual, [row, column], loaded, staging.index(0))
+def _fetch(source: Descriptor, where: gl.tuple, loaded: Shared, staging: Shared) -> None:
+    """Start loading a piece into the staging, once the last store has left it. Loads into registers are slower."""
+    tma_store_wait(0)
+    barrier()
+    mbarrier.expect(loaded, source.block_type.nbytes)
+    tma_load(source, where, loaded, staging.index(0))
 
 
 @jit
@@ -99,7 +92,10 @@ def _store(
     LOCAL: gl.constexpr,
     SIDE: gl.constexpr,
 ) -> None:
-    """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums."""
+    """Scale a quarter of a tile and store it: with the bias, in pieces as wide as the staging, or as partial sums.
+
+    The left SIDE and the right take turns, which gives the phase of the residual's barrier.
+    """
     scales, biases, residual, loaded, staging = epilogue
     WIDTH: gl.constexpr = staging.shape[2]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
@@ -109,8 +105,8 @@ def _store(
     pieces = split_columns(total, WIDTH)
     for index in gl.static_range(HALF_N // WIDTH):
         piece, first = pieces[index], column + index * WIDTH
-        if not SPLIT and (index > 0 or SIDE == 1 or V % 2 == 0):
-            _fetch(epilogue, row, first)
+        if not SPLIT and residual is not None:
+            _fetch(residual, [row, first], loaded, staging)
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
         if scales is not None:
@@ -154,8 +150,6 @@ def _multiply_units(
         left, started, count, right, scales = multiply_steps(
             feed, (started, scales), local, (start, end), count, never, ROW, SHARED
         )
-        if V % 2 == 1 and not SPLIT:
-            _fetch(epilogue, row + ROW, column)
         right = finish_half(started, rings, count, right, scales, 1)[0]
         count += 1
         _store(left, (unit, which, row + ROW, column), work, epilogue, SPLIT, LOCAL, 0)
