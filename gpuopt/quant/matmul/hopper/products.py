@@ -27,9 +27,7 @@ from gpuopt.runtime.ring import await_slot, make_buffers
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-Epilogue: TypeAlias = (
-    gl.tuple
-)  # each product's scales of a and b; each one's bias; the residual, and the barrier of its loads; staging
+Epilogue: TypeAlias = gl.tuple  # each product's scales; each one's bias; the residual and its barrier; the staging
 
 
 @jit
