@@ -21,7 +21,7 @@ class Report:
         converted_parameters: Elements in the converted layers' parameters.
         total_parameters: Elements in all the model's parameters.
         fused: What each swapped norm or activation, and each fused module, now runs.
-        unfused: The reason for each RMSNorm that was not swapped, and each block or module that does not fuse.
+        unfused: The reason for each norm that was not swapped, and each block or module that does not fuse.
         too_small: The converted layers that are too narrow to run faster than in bfloat16 at any token count.
         head_is_guess: Nothing was recorded or declared, so the last Linear was taken for the head.
         left_alone: What each large weight that is not a Linear's is, by qualified name.

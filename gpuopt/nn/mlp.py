@@ -20,7 +20,7 @@ class MXMLP(nn.Module):
 
     Args:
         activation: "silu", "gelu", "gelu-tanh" or "relu".
-        norm: A module to apply to x first, kept as `self.norm`. A `gpuopt.RMSNorm` joins the node.
+        norm: A module to apply to x first, kept as `self.norm`. A `gpuopt.RMSNorm` or `LayerNorm` joins the node.
         recipe: As for `MXLinear`.
     """
 

@@ -50,7 +50,7 @@ def convert(
             `Recipe`. Or "bitnet", which makes `BitLinear`s. Those are never fused into one node. Or "bf16", which
             fuses and quantizes nothing. Or "auto", which is "mxfp8" for the layers that gain from it, and else "bf16".
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
-        fuse: Also swap RMSNorms and GELUs, and run the steps that a recording of the forward shows as fused nodes.
+        fuse: Also swap norms and GELUs, and run the steps that a recording of the forward shows as fused nodes.
         fused_loss: A model whose head feeds a cross-entropy computes that loss without the logits.
             With "fp8", the head's two backward products also run in FP8.
         min_features: Layers with fewer input or output features than this are skipped.
