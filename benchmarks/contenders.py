@@ -56,7 +56,7 @@ FUSIONS: dict[str, Callable[[Model], object]] = {
     "+ RMSNorm swapped": lambda model: _without(model, ""),
     "+ MLP in one node": lambda model: _without(model, _BLOCK, "self_attn"),
     "+ q, k, v in one node": lambda model: _without(model, _BLOCK, _ROTARY),
-    "+ RMSNorm in those nodes": lambda model: _without(model, _ROTARY),
+    "+ RMSNorm and the sums in those nodes": lambda model: _without(model, _ROTARY),
     "+ rotary embedding": _without,
     "+ fused loss": partial(_ours, fused_loss=True),
     "+ its backward in FP8": _ours,

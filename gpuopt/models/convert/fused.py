@@ -10,7 +10,7 @@ from torch import nn
 from gpuopt.models.convert.patching import Patch
 from gpuopt.models.discover import activation_of, own_class
 from gpuopt.models.trace.dataflow import record_dataflows
-from gpuopt.nn.deferred.layers import returned, track
+from gpuopt.nn.deferred.call import returned, track
 from gpuopt.nn.deferred.scope import Dataflow, Scope
 from gpuopt.nn.deferred.value import Deferred, InTuples, resolve
 from gpuopt.nn.fusion import fuse, is_fusable

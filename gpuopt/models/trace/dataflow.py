@@ -14,7 +14,8 @@ from torch import nn
 from gpuopt.models import discover, hf
 from gpuopt.models.trace.inputs import guessed_inputs, runs_of
 from gpuopt.models.trace.twin import Inputs, Twin
-from gpuopt.nn.deferred.layers import Branch, Projected, Summed, Tracked, returned, track
+from gpuopt.nn.deferred.call import returned, track
+from gpuopt.nn.deferred.layers import Branch, Projected, Summed, Tracked
 from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, find_asker
 from gpuopt.nn.deferred.source import Normed
 from gpuopt.nn.deferred.value import Deferred, resolve
