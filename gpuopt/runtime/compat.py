@@ -97,8 +97,13 @@ def compiles_a_subgraph() -> bool:
         return True
 
 
-# As `torch.compiler.assume_constant_result` does, which would import Dynamo: it is run, and not traced.
-compiles_a_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def is_exporting() -> bool:
+    """Where the Dynamo of torch 2.11 traces PyTorch's own, it gives True for every compilation."""
+    return torch.compiler.is_exporting()
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo: they are run, and not traced.
+compiles_a_subgraph._dynamo_marked_constant = is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:

@@ -27,7 +27,7 @@ def compute(function: Callable[..., object], *arguments: Any) -> None:
 
 
 def pause(*outputs: Any) -> None:
-    """Mark the step from which a plan's caller may run the rest later. That writes to nothing but these outputs."""
+    """Mark the step from which a plan's caller may run the rest later. The rest must write only these outputs."""
     if recording.steps is not None:
         recording.steps.append((pause, outputs))
 

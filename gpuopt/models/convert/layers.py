@@ -110,7 +110,11 @@ class NormPatch(Patch, FusableNorm):
 
     def _normalize(self, x: Tensor) -> Tensor:
         form = self._fused_form(x)
-        return self._original.forward(self, x) if form is None else normalize_last(x, form)[0]
+        if form is None:
+            return self._original.forward(self, x)
+        # A LayerNorm that widens its input saves that copy, so its caller is free to add to x in place.
+        widened = form.norm.centered and x.dtype != _FULL and (form.norm.dtype == _FULL or not self._rule.widens)
+        return normalize_last(x.clone() if widened and x.requires_grad else x, form)[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs:
@@ -132,17 +136,18 @@ def _behaves(
 ) -> bool | None:
     """Whether the forward gives the rule's values and dtype, for an input and parameters of these dtypes.
 
-    None if it raises: it may want another shape, other dtypes or a GPU.
+    In float32 the gradients are compared too. None if it raises: it may want another shape, other dtypes or a GPU.
     """
     twin: Any = object.__new__(type(module))
     vars(twin).update({name: copy(x) if isinstance(x, list | dict | set) else x for name, x in vars(module).items()})
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=_FULL, device="cpu")
     x, twin.training = draw(2, 2048 // width + 1, width), dtypes[0] == _FULL
-    twin._parameters.update({name: draw(width).to(dtypes[1]) for name in (rule.weight, rule.bias) if name})
+    drawn = {name: draw(width).to(dtypes[1]).requires_grad_() for name in (rule.weight, rule.bias) if name}
+    twin._parameters.update(drawn)
     try:
         weight, bias, eps = rule.read(twin)
         x = (x + 0.5) * x.new_tensor([1, eps**0.5 or 1])[:, None, None]  # so that a mean and eps both show
-        x = x.to(dtypes[0]).view(*[2, 1, 1][: dims - 2], -1, width)
+        x = x.to(dtypes[0]).view(*[2, 1, 1][: dims - 2], -1, width).requires_grad_()
         with torch.autocast("cpu", _HALF, enabled=autocast), _AutocastAsOnAGPU():
             found = type(module).forward(twin, x.clone())
     except Exception:
@@ -154,7 +159,19 @@ def _behaves(
     # Another order of summing moves a few roundings. Rounding at another point moves a quarter of them.
     atol = 4e-6 * rule.centered  # a mean or a bias may cancel a value, and leave its error
     same = torch.isclose(found, expected, rtol=1e-5, atol=atol).float().mean().item()
-    return same > 0.98 and torch.allclose(found, expected, rtol=0.02, atol=atol)
+    if not (same > 0.98 and torch.allclose(found, expected, rtol=0.02, atol=atol)):
+        return False
+    return (
+        dtypes != (_FULL, _FULL) or autocast or _has_gradients_of(expected, found, [x, *drawn.values()], draw(x.shape))
+    )
+
+
+def _has_gradients_of(expected: Tensor, found: Tensor, leaves: list[Tensor], dy: Tensor) -> bool:
+    try:
+        pairs = zip(*(torch.autograd.grad(y, leaves, dy) for y in (found, expected)), strict=True)
+    except RuntimeError:  # one is detached
+        return False
+    return all((grad - true).norm() <= 1e-3 * true.norm() + 1e-4 * dy.norm() for grad, true in pairs)
 
 
 def _rms_norm_rule(behaves: Callable[..., bool | None], eps: str, weight: str) -> NormRule | None:
@@ -178,7 +195,8 @@ def _layer_norm_rule(behaves: Callable[..., bool | None], eps: str | float, *nam
     return rule and rule._replace(mixes_dtypes=holds(rule, _MIXED))
 
 
-@torch.no_grad()
+@torch.inference_mode(False)
+@torch.enable_grad()
 def find_rule(module: nn.Module) -> NormRule | None:
     """The rule by which a module is an RMSNorm or a LayerNorm, found by running its forward. Names do not tell."""
     parameters = dict(module.named_parameters())

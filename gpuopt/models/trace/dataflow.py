@@ -49,7 +49,7 @@ class _Log:
         self.norms: dict[str, list[tuple[_Log, str]]] = {}  # for a normed value, those that lead out to the norm
         self.needed, self.barred, self.kept = set[str](), set[str](), set[str]()
         self.mlps: dict[Fusion, str] = {}  # with the key of the input
-        self.centered, self.sums = set[str](), set[str]()
+        self.centered, self.sums, self.written = set[str](), set[str](), set[str]()
         self.has_branches, self.defers_branches = False, True
         self.residuals: dict[Path, set[str]] = defaultdict(set)  # by an MLP's first layer, its outputs that were added
         self.rotations: dict[Fusion, None] = {}
@@ -96,6 +96,8 @@ class _Log:
         for fusion in self.rotations:
             if self.can_defer(fusion.keys):
                 self.keep(fusion)
+        self.written = {key for key in self.written if f"{key}/norm0" in self.norms and self.can_defer([key])}
+        self.kept.update(*map(_ancestors, self.written))
 
     def dataflow(self) -> Dataflow | None:
         """An argument that a caller defers is tracked even if nothing fuses here, which gives the forward its value."""
@@ -106,7 +108,8 @@ class _Log:
         ]
         needed = self.needed & (self.sums | self.norms.keys())
         steps = {
-            key: Step(tuple(self.receivers[key]), tuple(self.groups[key]), key in needed) for key in sorted(self.kept)
+            key: Step(tuple(self.receivers[key]), tuple(self.groups[key]), key in needed, key in self.written)
+            for key in sorted(self.kept)
         }
         return Dataflow(tuple(arguments), steps, tuple(self.fusions)) if arguments else None
 
@@ -115,6 +118,7 @@ class _RecordingScope(Scope):
     def __init__(self, twin: nn.Module, log: _Log, device: torch.device) -> None:
         super().__init__(twin, {}, device)
         self.log, self.made = log, list[weakref.ref[Deferred]]()
+        self.given_out: list[tuple[str, torch.Tensor, int]] = []  # to be written to, perhaps: with their versions then
 
     def admit(self, value: Any, key: str) -> Any:
         value.key = key
@@ -129,6 +133,8 @@ class _RecordingScope(Scope):
         log = self.log
         if event == "needed":
             log.needed.add(value.key)
+        elif event == "written":
+            self.given_out.append((value.key, value.made, value.made._version))
         elif event == "elsewhere":
             log.barred.add(value.key)
         elif event == "rotary":
@@ -223,6 +229,7 @@ class _Recorder:
             log.defers_branches = False  # it may take all the others
             return self._in_scope(module, forward, args, kwargs)
         del tracked
+        log.written.update(key for key, tensor, version in scope.given_out if tensor._version != version)
         # One that is still alive has been stored somewhere, and whoever reads it there expects a tensor.
         if branches := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Branch)]:  # they hold some of these
             branches[0].scope.made += scope.made  # type: ignore[attr-defined]

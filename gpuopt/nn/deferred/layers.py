@@ -54,21 +54,28 @@ class Tracked(Stream):
             if isinstance(other, (Deferred, Tensor)):
                 first = args[0].realize(name == "add_") if isinstance(args[0], Deferred) else args[0]
                 return _follow(self, "add", first + resolve(args[1]) if name == "add" else first.add_(resolve(args[1])))
-        if name in VIEWS and args[0] is self and self.is_free:
-            return _follow(self, "view", getattr(self.realize(True), name)(*args[1:], **kwargs))
+        if name in VIEWS and self.is_free:
+            return _view(self, name, args, kwargs)
         return None if (form := norm_of(name, args, kwargs)) is None else self.normalize(form)
 
     def _plus(self, other: Any) -> Any:
-        """The sum, if a node makes it or may."""
+        """The sum, if a node makes it or may. A node's is contiguous, where PyTorch's keeps the layout of its terms."""
+        if not self.is_dense():
+            return None
         if isinstance(other, Branch) and (total := other.added_to(self)) is not None:
             return _follow(self, "add", total)
         if isinstance(other, Tracked) and other.is_free and other.scope is self.scope:
-            other.taken = {**other.taken, "addend": 1}
+            other.taken = {**other.taken, "addend": 1}  # so that it keeps a copy if it is written to
         elif is_local_float(other := resolve(other)) and other.device == self.device:
             other = Tracked(self.scope, other)
+            if other.version is None and not torch.compiler.is_compiling():  # a write to it would go unseen
+                return None
         else:
             return None
-        return self.derive("add", Summed(self, other)) if other.shape == self.shape else None
+        return self.derive("add", Summed(self, other)) if other.shape == self.shape and other.is_dense() else None
+
+    def is_dense(self) -> bool:
+        return self.made is None or self.made.is_contiguous()
 
     def project(self, layer: Any) -> Any:
         return self.derive("linear", Projected(self, layer))
@@ -81,6 +88,10 @@ def _follow(value: Source, name: str, result: Tensor) -> Any:
     """The result of a step that has been computed, tracked in its turn."""
     fits = is_local_float(result) and result.device == value.device
     return value.derive(name, Tracked(value.scope, result)) if fits else result
+
+
+def _view(value: Source, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _follow(value, "view", getattr(value.realize(True), name)(*args[1:], **kwargs)) if args[0] is value else None
 
 
 class Summed(Tracked):
@@ -110,9 +121,7 @@ class Summed(Tracked):
 
 class TrackedNorm(Normed):
     def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if name in VIEWS and args[0] is self:
-            return _follow(self, "view", getattr(self.realize(True), name)(*args[1:], **kwargs))
-        return None
+        return _view(self, name, args, kwargs) if name in VIEWS else None
 
     def project(self, layer: Any) -> Any:
         return self.derive("linear", Projected(self, layer))

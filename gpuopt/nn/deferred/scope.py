@@ -23,6 +23,7 @@ class Step(NamedTuple):
     receivers: tuple[tuple[Path, str], ...] = ()  # the modules that were called with it, and their classes' names
     groups: tuple[tuple[Path, ...], ...] = ()  # the layers that read it, and can be one node
     is_needed: bool = False  # something else needs its real value, so no node should compute that again
+    is_written: bool = False  # it is changed in place after its norm, which therefore saves a copy
 
 
 class Fusion(NamedTuple):
@@ -92,6 +93,8 @@ class Scope:
             return value.realize()
         if step.is_needed:
             value.value()
+        if step.is_written and self.grad:
+            value.before = value.value().clone()
         return value
 
     def is_as_entered(self) -> bool:

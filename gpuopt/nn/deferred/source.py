@@ -12,6 +12,7 @@ from gpuopt.ops.norm.reference import Form, Norm
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Projection, Residual
 from gpuopt.runtime.checks import is_local_float
+from gpuopt.runtime.compat import is_exporting
 
 Tensor = torch.Tensor
 _NORM_ARGUMENTS = {
@@ -121,7 +122,9 @@ class Normed(Source):
         """The outputs of a node that starts with this norm, and with any sum before it."""
         self.check_parameters()
         parent, (x, addend) = self.parent, self.parent.terms()
-        use = "added" if adds else "passed" if self.scope.grad and x.requires_grad and addend is None else None
+        # An exported program would lose the backward that takes the gradient of a passed x to the node.
+        passes = self.scope.grad and x.requires_grad and addend is None and not is_exporting()
+        use = "added" if adds else "passed" if passes else None
         outputs = try_fused(x, projections, activation, self.form, Residual(use, addend))
         if outputs is None:
             return None

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,11 +20,11 @@ _OPERATORS = {
     **{"__neg__": "neg", "__getitem__": "getitem", "__truediv__": "div", "__iadd__": "add_", "__setitem__": "set_"},
     **{f"__i{name}__": f"{name}_" for name in ("sub", "mul", "truediv", "pow")},
 }
-_OTHER_OPERATORS = (
-    "sub rsub rtruediv pow rpow matmul rmatmul floordiv mod pos abs eq ne lt le gt ge len iter bool float"
-)
+_OTHERS = "sub rsub rtruediv pow rpow matmul rmatmul floordiv mod pos abs eq ne lt le gt ge len iter bool float"
+_OTHER_OPERATORS = [f"__{name}__" for name in _OTHERS.split()]
 _METHODS = (*VIEWS, "chunk", "split", "unbind", "to", "float", "type_as", "add", "mul", "div", "neg", "relu", "tanh")
 _ALIASES = (*VIEWS_AND_PARTS, "narrow", "select", "view_as", "detach", "data", "T", "mT")
+_BUILTINS = [(getattr(operator, name), name) for name in (*_OPERATORS, *_OTHER_OPERATORS) if hasattr(operator, name)]
 _IDENTITIES = ("dropout", "float", "to", "type_as")  # with some arguments
 _SYNONYMS = {"multiply": "mul", "concat": "cat", "true_divide": "div", "negative": "neg"}
 
@@ -39,7 +41,7 @@ class Deferred:
     before: Tensor | None = None  # a copy from before the forward wrote to the real value
     is_out = False  # the forward has the real value
     is_nested = False
-    is_free = False  # the real value exists already
+    is_free = False  # the real value exists already, or is no more than a sum
     is_skipped = False  # a fused node has run without it
     reads: tuple[tuple[Tensor, int], ...] = ()  # the parameters that it will read, and their versions
     calls: tuple[Any, tuple[Any, ...]] = None, ()  # a layer, and the parameters that `functional_call` may take back
@@ -59,7 +61,7 @@ class Deferred:
         return layer._multiply(self.realize())
 
     def normalize(self, form: Any) -> Any:
-        """The result of an RMSNorm with this weight and these options, or None to leave that to the norm."""
+        """The result of a norm of this form, or None to leave that to the norm."""
         return None
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
@@ -111,8 +113,14 @@ class Deferred:
         made = self.value() if self.made is None else self.made
         if writes and self.before is None and self.taken:
             self.before = self.value().clone()
+            self.scope.note("written", self)
         self.is_out = self.is_out or writes or not self.is_free
         self.scope.note("needed", self)
+        if self.is_skipped and made.requires_grad and not torch.compiler.is_compiling():
+            error = self.scope.refusal(
+                "gave out a value that a fused node had skipped, whose gradient is now asked for"
+            )
+            made.register_hook = made.retain_grad = functools.partial(_raise, str(error))  # type: ignore[method-assign, assignment]
         return made
 
     def is_open(self) -> bool:
@@ -166,7 +174,11 @@ class Deferred:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # A strict export passes Python's own operators, whose names it cannot read.
+        builtins = (
+            [name for builtin, name in _BUILTINS if builtin is func] if torch.compiler.is_dynamo_compiling() else []
+        )
+        name, kwargs = builtins[0] if builtins else getattr(func, "__name__", ""), kwargs or {}
         name = _OPERATORS.get(name) or _SYNONYMS.get(name) or name
         result = step(name, tuple(args), kwargs)
         if result is not None:
@@ -285,14 +297,12 @@ def _method(attribute: str, name: str, reflected: bool = False) -> Callable[...,
 
 for _attribute, _name in _OPERATORS.items():
     setattr(Deferred, _attribute, _method(_attribute, _name, _attribute.startswith("__r")))
-for _name in (*_METHODS, *(f"__{name}__" for name in _OTHER_OPERATORS.split())):
+for _name in (*_METHODS, *_OTHER_OPERATORS):
     setattr(Deferred, _name, _method(_name, _name))
 
 
 def _attribute_of_tensor(name: str) -> property:
     def read(self: Deferred) -> Any:
-        if self.is_skipped and name in ("register_hook", "retain_grad"):
-            raise self.scope.refusal("asked for the gradient of a value that a fused node had already skipped")
         return getattr(self.realize(_may_write(name)), name)
 
     def assign(self: Deferred, value: Any) -> None:
@@ -318,6 +328,10 @@ def _as_entered(scope: Scope) -> Iterator[None]:
         torch.autograd.graph.saved_tensors_hooks(*hooks) if is_hooked else contextlib.nullcontext(),
     ):
         yield
+
+
+def _raise(message: str, *_: Any) -> None:
+    raise RuntimeError(message)
 
 
 def _refuse_hidden_use(scope: Scope) -> None:

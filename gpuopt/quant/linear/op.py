@@ -98,10 +98,10 @@ def _backward_flops(
 
 
 class _Rerouted(torch.autograd.Function):
-    """x, whose gradient goes to the node that made the second argument. That adds it to its own."""
+    """x, whose gradient goes to the node that made the `inlet`. That adds it to its own."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, inlet: Tensor) -> Tensor:
         return x.view_as(x)
 
     @staticmethod

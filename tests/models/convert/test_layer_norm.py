@@ -167,3 +167,23 @@ def test_freeze_swaps_none():
     model = before_a_linear(nn.LayerNorm(WIDTH))
     report = gpuopt.freeze(model, "mxfp8", include_head=True)
     assert type(model[0]) is nn.LayerNorm and not report.fused and not report.unfused
+
+
+def test_a_norm_whose_gradient_differs_stays():
+    class Detached(nn.LayerNorm):
+        def forward(self, x):
+            deviation = (x.float().var(-1, correction=0, keepdim=True) + self.eps).sqrt().detach()
+            return ((x.float() - x.float().mean(-1, keepdim=True)) / deviation * self.weight + self.bias).to(x.dtype)
+
+    assert "0" not in gpuopt.convert(before_a_linear(Detached(WIDTH)), head=()).fused
+
+
+def test_the_input_of_a_norm_that_widens_it_may_still_be_added_to():
+    model = before_a_linear(SpelledOut()).bfloat16()
+    with torch.inference_mode():  # which must not keep the gradients from being compared
+        assert gpuopt.convert(model, head=()).fused["0"] == "LayerNorm"
+    x = torch.randn(4, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    (expected,) = torch.autograd.grad((x + model[0](x)).square().sum(), x)
+    total = x.clone()
+    total += model[0](total)
+    assert_same(torch.autograd.grad(total.square().sum(), x)[0], expected)

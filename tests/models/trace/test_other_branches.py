@@ -273,6 +273,27 @@ def output_through_a_function(m, x):
     return h + Doubled.apply(inner(m, m.norm(h)))
 
 
+def added_in_place(m, x):
+    x += m.other(m.first(x))
+    x += inner(m, m.norm(x))
+    return x
+
+
+def transposed(m, x):
+    return block(m, x.transpose(0, 1)).transpose(0, 1).view(12, 32)
+
+
+def addend_changed(m, x):
+    h = x + (branch := m.other(m.first(x)).abs())
+    branch.zero_()
+    return h + inner(m, m.norm(h))
+
+
+def sum_returned(m, x):
+    h = x + m.other(m.first(x))
+    return h + inner(m, m.norm(h)), h
+
+
 def with_other_weights(m, x):
     h = m.norm(x)
     weights = {"weight": m.down.weight * 2}
@@ -306,7 +327,7 @@ MLPS = [exchanged, norm_used_twice, gate_used_twice, gate_changed_first, up_with
 MLPS += [read_without_a_gradient, gate_under_autocast, dropped_out, returned_early, checkpointed]
 MLPS += [data_assigned, in_a_dataclass, in_half]
 BLOCKS = [sum_used_twice, sum_changed_first, output_used_twice, output_added_twice, added_to_another, added_to_itself]
-BLOCKS += [broadcast, scaled, first_branch_unused, added_without_a_gradient, term_changed_afterwards]
+BLOCKS += [broadcast, scaled, first_branch_unused, added_without_a_gradient, term_changed_afterwards, transposed]
 ROTARIES = [rotary_the_other_way, rotary_of_two_tensors, heads_changed_through_a_half, heads_changed_after_a_view]
 ROTARIES += [tables_that_train]
 # PyTorch's own backward refuses these, or ours does.
@@ -400,9 +421,40 @@ def test_evaluation_is_recorded_too():
     assert_near(results(model.eval(), x, True), results(plain.eval(), x, True), loss=1e-4, gradient=2e-3)
 
 
+def test_the_gradient_of_a_returned_sum_is_whole_or_refused():
+    model, plain, x, _ = converted(sum_returned, sum_returned)
+    grads = [
+        torch.autograd.grad((outputs := each(x.requires_grad_()))[0].sin().sum(), outputs[1]) for each in (model, plain)
+    ]
+    torch.testing.assert_close(*grads, rtol=0, atol=1e-3)
+    total = converted(block, sum_returned)[0](x)[1]
+    with pytest.raises(RuntimeError, match="gradient is now asked for"):
+        total.retain_grad()
+
+
+def test_a_norm_saves_a_copy_of_an_input_that_is_then_added_to():
+    model, _, x, _ = converted(added_in_place, added_in_place)
+    found, model.how = results(model, x, True), block
+    model.zero_grad()
+    assert_near(found, results(model, x, True), loss=1e-6, gradient=2e-3)
+
+
+@pytest.mark.parametrize("how", [block, rotary])
+def test_a_strict_export_has_the_same_gradients(how):
+    model, plain, x, _ = converted(how, how)
+    exported = torch.export.export(model, (x.clone().requires_grad_() * 1,), strict=True).module()
+    assert_near(results(exported, x, True), results(plain, x, True), loss=1e-4, gradient=2e-3)
+
+
+def test_a_compiled_block_passes_its_residual_on_too():
+    model, _, x, _ = converted(block, block)
+    assert "'passed'" in torch._dynamo.explain(model)(x.requires_grad_()).graphs[0].code
+
+
 @torch.inference_mode()
-def test_a_view_is_followed_where_there_is_no_version_counter():
-    model, plain, x, _ = converted(mlp, changed_through_a_view)
+@pytest.mark.parametrize(("recorded", "how"), [(mlp, changed_through_a_view), (block, addend_changed)])
+def test_a_write_is_followed_where_there_is_no_version_counter(recorded, how):
+    model, plain, x, _ = converted(recorded, how)
     torch.testing.assert_close(model(x.clone()), plain(x.clone()))
 
 
