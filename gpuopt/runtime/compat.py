@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,13 @@ def compiles_a_subgraph() -> bool:
         return tracing.output.current_tracer.parent is not None
     except AttributeError:
         return True
+
+
+def is_inspected_by_compiler() -> bool:
+    """In `__torch_function__`: whether the compiler is looking at a tensor that has crossed a graph break."""
+    if _is_dynamo_compiling():
+        return False
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._subclasses."))
 
 
 def is_exporting() -> bool:

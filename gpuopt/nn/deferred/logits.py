@@ -1,7 +1,6 @@
 """The deferred values on the way from an output head to a cross-entropy, which then needs no logits."""
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -184,7 +183,7 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__
-        if name in _LAYOUT or (cls is LazyLogits and _is_inspected()):
+        if name in _LAYOUT or (cls is LazyLogits and compat.is_inspected_by_compiler()):
             with compat.without_subclass_functions():
                 return func(*args, **(kwargs or {}))
         if name == "device":
@@ -212,13 +211,6 @@ def lazy(logits: Logits, dtype: torch.dtype) -> LazyLogits:
         made = compat.make_wrapper(_DispatchedLogits, logits.shape, dtype=dtype, device=logits.device)
     made._logits, made._dtype, made._weight_version = logits, dtype, _version(logits.scope.weight)
     return made
-
-
-def _is_inspected() -> bool:
-    """In `__torch_function__`: whether the compiler is looking at a tensor that has crossed a graph break."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._subclasses."))
 
 
 def _call_on_real(func: Any, args: Any, kwargs: Any) -> Any:
