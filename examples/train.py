@@ -50,7 +50,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--recipe", nargs="+", choices=RECIPES, default=["bf16", "mxfp8"], help="default: bf16 mxfp8")
     parser.add_argument("--data", type=Path, metavar="FILE", help="any bytes (default: Python's standard library)")
     parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
-    parser.add_argument("--no-fuse", action="store_true", help="use PyTorch's RMSNorm and GELU, not gpuopt's")
+    parser.add_argument("--no-fuse", action="store_true", help="use PyTorch's RMSNorm and GELU, and fuse nothing")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0)
     for size in ("width", "depth", "context", "batch", "steps"):
@@ -119,7 +119,8 @@ def train(recipe: str, sequences: torch.Tensor, held_out: torch.Tensor, args: ar
         model = Transformer(args.width, args.depth, args.context, library.RMSNorm, library.GELU)
     if recipe != "bf16":
         kept = [f"blocks.{index}" for index in range(args.depth - args.keep_last, args.depth)]
-        print(gpuopt.convert(model, recipe, skip=kept, fuse=not args.no_fuse))
+        example = sequences[:2].to(args.device)
+        print(gpuopt.convert(model, recipe, skip=kept, fuse=not args.no_fuse, example_inputs=(example,)))
     forward = torch.compile(model, fullgraph=True) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = sequences[batch_order(len(sequences), args)].to(args.device)

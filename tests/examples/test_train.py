@@ -34,6 +34,7 @@ def test_learns_real_text_as_well_as_bf16(real_device):
     rows = {line.split()[0]: line.split() for line in done.stdout.splitlines() if line.strip()}
     bf16, mxfp8, bigrams = float(rows["bf16"][3]), float(rows["mxfp8"][3]), float(rows["byte"][2])
     assert mxfp8 < 0.95 * bigrams and mxfp8 == pytest.approx(bf16, rel=0.02) and mxfp8 != bf16
+    assert "RMSNorm > Linear > gelu > Linear" in done.stdout
 
 
 def test_any_bytes_will_do(run, tmp_path):
