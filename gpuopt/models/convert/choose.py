@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from gpuopt.models.convert.fused import DataflowPatch, SequentialPatch, find_runs, recorded_class
-from gpuopt.models.convert.layers import LAYER_NORM, GELUPatch, NormPatch, find_rule
+from gpuopt.models.convert.layers import LAYER_NORM, GELUPatch, NormPatch
+from gpuopt.models.convert.norm_rules import find_rule
 from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.convert.recompute import CheckpointPatch
 from gpuopt.models.discover import REPLACED, activation_of, find_stacks

@@ -65,7 +65,7 @@ class Tracked(Stream):
         if isinstance(other, Branch) and (total := other.added_to(self)) is not None:
             return _follow(self, "add", total)
         if isinstance(other, Tracked) and other.is_free and other.scope is self.scope:
-            other.taken = {**other.taken, "addend": 1}  # so that it keeps a copy if it is written to
+            other.taken["addend"] = 1  # so that it keeps a copy if it is written to
         elif is_local_float(other := resolve(other)) and other.device == self.device:
             other = Tracked(self.scope, other)
             if other.version is None and not torch.compiler.is_compiling():  # a write to it would go unseen

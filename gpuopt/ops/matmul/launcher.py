@@ -186,7 +186,9 @@ def multiply(
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    plain = (None,) * 3 * (product.kernel is kernels.tiled_matmul_kernel)  # its residual and block scales
-    product(a, b, out, linear, bias, *plain[:1], partial_sums, *factors, *plain[1:])
+    if product.kernel is kernels.tiled_matmul_kernel:  # which also takes a residual and block scales
+        product(a, b, out, linear, bias, None, partial_sums, *factors, None, None)
+    else:
+        product(a, b, out, linear, bias, partial_sums, *factors)
     if partial_sums is not None:
         finish(partial_sums, out, linear, bias, None)

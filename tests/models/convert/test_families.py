@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gpuopt
-from gpuopt.models.convert.layers import find_rule
+from gpuopt.models.convert.norm_rules import find_rule
 from gpuopt.nn.deferred.value import Deferred
 from tests.models.families import FAMILIES, all_gradients, assert_near, fused_nodes, make, step
 from tests.oracle import assert_same, relative_error
