@@ -27,7 +27,8 @@ from gpuopt.quant.frozen.function import frozen_linear
 from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.runtime import device, launch
-from tests.quant.nodes import Block
+from tests.quant.adapted import Adapted
+from tests.quant.nodes import KINDS, Block
 
 BARRIER = re.compile(r"\bbar(?:rier)?(?:\.cta)?\.sync")
 
@@ -99,6 +100,8 @@ def kind_of(launch, arguments):
         jobs,
         *parts,
         constants.get("LOCAL"),
+        bool(constants.get("RANK")),
+        constants.get("COLUMNS"),
         *(getattr(tensor, "dtype", None) for tensor in tensors),
     )
 
@@ -229,6 +232,19 @@ def fused_nodes():
     y.backward(torch.empty_like(y))
 
 
+def adapted_nodes():
+    """Each kind of thin pass, with the most in it; a low-rank term in each matmul; and each way to fold."""
+    mlp = dict(KINDS["norm, gated"], widths=(8192, 8192), features=4096, bias=False)
+    for node, tokens in (
+        (Adapted("mxfp8-local", (16, 16, 16), "mxfp8", **mlp), 4096),
+        (Adapted("mxfp8-local", (64, 0, 64), "nvfp4", 0.1, widths=(4096, 1024, 1024), features=4096), 4096),
+        (Adapted("mxfp8-exact", (16,), "fp8-128x128", 0.1, widths=(4096,), features=4096), 4096),
+        (Adapted("mxfp8-folded", (16,), "fp8-128x128", widths=(256,), features=256), 64),
+    ):
+        ys = node.to(torch.bfloat16)(leaf(tokens, node.layers[0].in_features))
+        torch.autograd.backward(ys, [torch.empty_like(y) for y in ys])
+
+
 def bit_linears():
     """Each tile of the casts. The int8 products are among the tiled matmuls."""
     for x, weight in ((leaf(8192, 4096), leaf(2048, 4096)), (leaf(64, 20000), leaf(20000, 64).T)):
@@ -311,6 +327,8 @@ def main(capability, options):
     losses()
     attentions(compiled)
     fused_nodes()
+    with torch.device("meta"):
+        adapted_nodes()
     bit_linears()
     frozen_linears()
     tiled_matmuls(capability)

@@ -108,7 +108,7 @@ def _is_ordinary(linear: Any) -> bool:
 def skip_reason(linear: Any, names: list[str]) -> str | None:
     """Why this Linear cannot be converted, or None if it can."""
     if isinstance(linear, FrozenLinear):
-        return "already frozen"
+        return "already frozen" + " and converted" * isinstance(linear, Quantized)
     if isinstance(linear, Quantized):
         return "already an MXLinear (assign to its recipe, or revert the model first)"
     if isinstance(linear, Ternary):

@@ -166,6 +166,13 @@ def is_adapter(names: list[str]) -> bool:
     return any(part in ("lora_A", "lora_B") for name in names for part in name.split("."))
 
 
+def is_lora_linear(module: nn.Module) -> bool:
+    """Whether it is PEFT's LoRA layer for a Linear, with PEFT's own forward, in a release that lists its variants."""
+    kind, home = plain_class(module), "peft.tuners.lora.layer"
+    is_own = kind.__module__ == kind.forward.__module__ == home and not hasattr(kind.forward, "__wrapped__")
+    return is_own and kind.__name__ == "Linear" and hasattr(module, "lora_variant")
+
+
 def is_trained_by_peft(names: list[str]) -> bool:
     """Whether PEFT trains this layer: as its copy of one of the model's, or in the encoder of a learned prompt."""
     return any(part in ("modules_to_save", "prompt_encoder") for name in names for part in name.split("."))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.runtime import compat
 
 
@@ -58,7 +59,9 @@ class Report:
 
 
 def count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+    """Frozen weights count too."""
+    frozen = sum(each.in_features * each.out_features for each in module.modules() if isinstance(each, FrozenLinear))
+    return frozen + sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def shown(name: str) -> str:

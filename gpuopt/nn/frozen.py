@@ -1,4 +1,4 @@
-"""`FrozenLinear`, which `freeze` and `load` turn a model's Linears into."""
+"""`FrozenLinear`, which `freeze` and `load` turn a model's Linears into, and what `convert` makes of that."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.nn.linear import Quantized
 from gpuopt.nn.read_only import REFUSAL, ReadOnly
 from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.function import frozen_linear
-from gpuopt.quant.frozen.layout import Packed
+from gpuopt.quant.frozen.layout import PACKINGS, Packed
+from gpuopt.quant.linear.node import Projection
+from gpuopt.quant.recipe import HIGH_PRECISION, Recipe, get_recipe, quantizes_none
+from gpuopt.quant.weight import FROZEN_PARTS, QuantizedWeight
 from gpuopt.runtime.checks import check_dequantized_dtype
 
 Tensor = torch.Tensor
@@ -76,3 +80,39 @@ class FrozenLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}" + (", 8-bit tokens" if self.rounds_tokens else "")
+
+
+class MXFrozenLinear(Quantized, FrozenLinear):
+    """A frozen layer whose input and output gradient are quantized too, as its recipe says."""
+
+    @property
+    def recipe(self) -> Recipe:
+        """High precision in a format that has no block scales, whatever was assigned."""
+        return self._recipe if PACKINGS[self.format].block else HIGH_PRECISION
+
+    @recipe.setter
+    def recipe(self, recipe: str | Recipe) -> None:
+        self._recipe = get_recipe(recipe)
+
+    def _width(self) -> int:
+        return self.out_features
+
+    def _in_high_precision(self, x: Tensor) -> Tensor:
+        return FrozenLinear.forward(self, x)
+
+    def _is_stock(self) -> bool:
+        return type(self).forward is MXFrozenLinear.forward
+
+    def _projection(self) -> Projection:
+        parts: Any = {name: self._buffers[name] for name in FROZEN_PARTS if name in self._buffers}
+        weight = QuantizedWeight(parts, (self.out_features, self.in_features), self.format)
+        return Projection(None, self.bias, self.recipe, False, weight)
+
+    def _path(self) -> str:
+        return "weight-only" if quantizes_none(self.recipe) else super()._path()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._multiply(input)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._arithmetic()}"

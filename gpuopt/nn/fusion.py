@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from gpuopt.nn.deferred.value import resolve
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.linear import Projecting
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.nn.observers import runs_as_stock
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.runtime.checks import is_local_float
 
 
-def is_fusable(module: Any, kind: type[Quantized] | type[FusableNorm]) -> bool:
+def is_fusable(module: Any, kind: type[Projecting] | type[FusableNorm]) -> bool:
     """Whether the module is of this kind, with gpuopt's own forward and nothing that watches it."""
     return isinstance(module, kind) and runs_as_stock(module)
 
@@ -27,8 +27,8 @@ def fuse(
     any up, and down. Returns x and the outputs; or the layers' input and None, if the caller must call them itself.
     """
     x = resolve(x)
-    projections = [layer._projection() for layer in layers if is_fusable(layer, Quantized)]
-    whole = len(projections) == len(layers)
+    projections: list[Any] = [layer._projection() if is_fusable(layer, Projecting) else None for layer in layers]
+    whole = all([projection is not None for projection in projections])
     if norm is not None:
         options = norm._fused_form(x) if whole and is_local_float(x) and is_fusable(norm, FusableNorm) else None
         outputs = None if options is None else try_fused(x, projections, activation, options)

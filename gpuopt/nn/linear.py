@@ -9,8 +9,9 @@ from torch import nn
 from gpuopt.nn.deferred.value import Deferred
 from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.linear.function import checked_linear
-from gpuopt.quant.linear.node import Projection, quantize_weight
+from gpuopt.quant.linear.node import Projection
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, quantizes_none, recipe_label
+from gpuopt.quant.weight import QuantizedWeight, quantize_weight
 from gpuopt.runtime.checks import is_local_float
 from gpuopt.runtime.device import describe
 
@@ -23,8 +24,8 @@ def _fingerprint(weight: torch.Tensor) -> tuple[int, int]:
 class _Copies:
     """A weight's quantized copies."""
 
-    def __init__(self, parts: dict[str, torch.Tensor], weight: torch.Tensor) -> None:
-        self.parts, self.weight, self.fingerprint = parts, weight, _fingerprint(weight)
+    def __init__(self, quantized: QuantizedWeight, weight: torch.Tensor) -> None:
+        self.quantized, self.weight, self.fingerprint = quantized, weight, _fingerprint(weight)
         self.diagonal = weight.detach().diagonal().clone()  # shows most of the changes that the fingerprint misses
 
     def matches(self, weight: torch.Tensor) -> bool:
@@ -34,7 +35,25 @@ class _Copies:
         return type(None), ()  # nothing would drop them from a copy of the layer
 
 
-class Quantized(nn.Module):
+class Projecting(nn.Module):
+    """A layer that can be a projection of a node."""
+
+    _adapts = False  # it wraps another, its `base_layer`
+
+    def _projection(self) -> Projection | None:
+        """None if it must be called by itself just now."""
+        raise NotImplementedError
+
+    def _width(self) -> int:
+        """That of its output."""
+        raise NotImplementedError
+
+    def _held(self) -> tuple[Any, ...]:
+        """The parameters that a call reads."""
+        return tuple(self._parameters.values())
+
+
+class Quantized(Projecting):
     """A layer with a `weight`, a `bias` and a recipe."""
 
     weight: torch.Tensor
@@ -56,12 +75,16 @@ class Quantized(nn.Module):
         """The weight as [out_features, in_features]."""
         return self.weight
 
+    def _width(self) -> int:
+        return self._matrix().shape[0]
+
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, Deferred):
             return x.project(self) if x.is_open() and self._is_stock() else self._multiply(x.realize())
-        if quantizes_none(self._recipe):
-            return F.linear(x, self._matrix(), self.bias)
-        return checked_linear(x, self._projection())
+        return self._in_high_precision(x) if quantizes_none(self.recipe) else checked_linear(x, self._projection())
+
+    def _in_high_precision(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, self._matrix(), self.bias)
 
     def _is_stock(self) -> bool:
         """Whether its class has gpuopt's own forward."""
@@ -71,9 +94,11 @@ class Quantized(nn.Module):
         if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):
             self._drop_copies()
         copies = self._copies  # a trace would keep them as constants
-        parts = None if copies is None or copies.weight is not self.weight or torch.jit.is_tracing() else copies.parts
+        kept = (
+            None if copies is None or copies.weight is not self.weight or torch.jit.is_tracing() else copies.quantized
+        )
         computed = "weight" not in self._parameters
-        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, parts, computed)
+        return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, kept, computed)
 
     def _can_keep_copies(self) -> bool:
         weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call

@@ -70,8 +70,19 @@ class Operand(NamedTuple):
     encoding: Encoding
 
 
+class LowRank(NamedTuple):
+    """left right^T, of contiguous bfloat16 factors that are equally narrow, and zero wherever a mask says so.
+
+    A mask is int32, with a bit for each element of a row, lowest first. The bit is set where the element is kept.
+    """
+
+    left: torch.Tensor
+    right: torch.Tensor
+    mask: torch.Tensor | None = None
+
+
 class Product(NamedTuple):
-    """out = a b^T + bias. Any `residual` is added once that has been rounded.
+    """out = a b^T + bias + a low-rank term. Any `residual` is added once that has been rounded.
 
     `out` is contiguous, in any shape that fits. The residual is a contiguous matrix of its dtype, and only a lone
     product has one.
@@ -82,6 +93,7 @@ class Product(NamedTuple):
     out: torch.Tensor
     bias: torch.Tensor | None = None
     residual: torch.Tensor | None = None
+    low_rank: LowRank | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -124,8 +136,13 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
     """Room for a copy of x, as a matrix."""
     height, width = math.prod(x.shape[:-1]), x.shape[-1]
     lines, length = (width, height) if columns else (height, width)
+    return allocate_lines(x, lines, length, encoding, columns and not encoding.for_matmul)
+
+
+def allocate_lines(x: torch.Tensor, lines: int, length: int, encoding: Encoding, strided: bool = False) -> Operand:
+    """Room for a copy of these sizes, on x's device."""
     stored = encoding.line_bytes(length)
-    shape = (stored, lines) if columns and not encoding.for_matmul else (lines, stored)
+    shape = (stored, lines) if strided else (lines, stored)
     data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:
         return Operand(data, empty(x, (lines,), torch.float32), encoding)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from triton.experimental.gluon import jit
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -26,6 +27,7 @@ __all__ = [
     "gl",
     "jit",
     "mbarrier",
+    "mma_v2",
     "reinterpret",
     "tma_load",
     "tma_store",

@@ -110,6 +110,10 @@ class Buffer:
     def t(self) -> "Buffer":
         return Buffer(self.shape[::-1], self._strides[::-1], self.dtype, self.memory, self.offset)
 
+    def narrow(self, dim: int, start: int, length: int) -> "Buffer":
+        shape, skipped = (*self.shape[:dim], length, *self.shape[dim + 1 :]), start * self._strides[dim]
+        return Buffer(shape, self._strides, self.dtype, self.memory, self.offset + skipped * self.itemsize)
+
     def view(self, dtype: torch.dtype) -> "Buffer":
         """Of a contiguous buffer."""
         shape = (*self.shape[:-1], self.shape[-1] * self.itemsize // dtype.itemsize)
@@ -118,4 +122,4 @@ class Buffer:
     def __getitem__(self, part: slice) -> "Buffer":
         """Of a contiguous vector."""
         start, stop, _ = part.indices(self.shape[0])
-        return Buffer((stop - start,), (1,), self.dtype, self.memory, self.offset + start * self.itemsize)
+        return self.narrow(0, start, stop - start)

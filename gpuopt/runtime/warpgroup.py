@@ -23,6 +23,18 @@ def split_columns(values: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @jit
+def join_columns(pieces: gl.tuple) -> gl.tensor:
+    """What `split_columns` was given."""
+    if len(pieces) > 1:
+        both = gl.join(join_columns(pieces[: len(pieces) // 2]), join_columns(pieces[len(pieces) // 2 :]))
+        values = both.permute(0, 2, 1).reshape(both.shape[0], 2 * both.shape[1])
+        values = gl.convert_layout(values, mma_layout(values.shape[1]), assert_trivial=True)
+    else:
+        values = pieces[0]
+    return values
+
+
+@jit
 def send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared, turn: gl.tensor) -> None:
     """Store by TMA. The slots of `staging` must take turns."""
     tma_store_wait(staging.shape[0] - 1)

@@ -14,6 +14,7 @@ from gpuopt.models.discover import check_model, find_linears, is_fsdp_managed, s
 from gpuopt.models.preserve import preserved
 from gpuopt.models.trace.roles import find_roles
 from gpuopt.nn.bit import Ternary
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.linear import Quantized
 from gpuopt.quant.recipe import Recipe, get_recipe
 
@@ -43,7 +44,9 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
     for layer, name in names.items():
         if isinstance(layer, Ternary):
             raise ValueError(f"model must have no BitLinear, since audit measures block-scaled recipes; got {name!r}")
-    converted: dict[nn.Module, Recipe] = {layer: layer.recipe for layer in names if isinstance(layer, Quantized)}
+    converted: dict[nn.Module, Recipe] = {
+        layer: layer.recipe for layer in names if isinstance(layer, Quantized) and not isinstance(layer, FrozenLinear)
+    }
     recipes = converted
     if asked is not None or not converted:
         convertible = {layer for layer, aliases in linears.items() if skip_reason(layer, aliases) is None}

@@ -5,19 +5,21 @@ from typing import Any, Literal
 
 from torch import nn
 
-from gpuopt.models import discover
+from gpuopt.models import discover, hf
 from gpuopt.models.convert import choose
 from gpuopt.models.convert.break_even import layers_that_lose
 from gpuopt.models.convert.describe import Notes, make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
+from gpuopt.models.convert.lora import fuse_adapter, fuse_later_adapters
 from gpuopt.models.convert.loss import HeadPatch, find_losses, fuse_loss
-from gpuopt.models.convert.patching import NOTES, patch, set_class, unpatch
+from gpuopt.models.convert.patching import NOTES, UNFUSED, patch, set_class, unpatch
 from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpointing
 from gpuopt.models.report import Report, summarize
 from gpuopt.models.trace.inputs import given_inputs
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
 from gpuopt.nn.bit import BitLinear, Ternary
+from gpuopt.nn.frozen import FrozenLinear, MXFrozenLinear
 from gpuopt.nn.linear import MXLinear, Quantized
 from gpuopt.quant.recipe import AUTO, BF16, BITNET, HIGH_PRECISION, Recipe, get_recipe
 from gpuopt.runtime.checks import check_flag, is_dtensor
@@ -43,6 +45,9 @@ def convert(
 
     Each module stays the same object, so its Parameters, ties, hooks and mode are kept, and an optimizer built
     earlier goes on working. If this raises, the model is unchanged.
+
+    A frozen layer keeps its packed weight, and its input and output gradient are quantized as the recipe says.
+    PEFT's LoRA adapters join their layers' nodes, whether they are added before this call or after it.
 
     Args:
         model: Any module, or a single Linear.
@@ -103,11 +108,17 @@ def convert(
     choose.allow_device_hooks(model)  # nothing raises from here on
     for layer in chosen:
         _change(layer, scaled)
+        vars(layer).pop(UNFUSED, None)
+        if not fuse:
+            vars(layer)[UNFUSED] = True
     for change in layer_patches.values():
         change()
     for owner, path in losses.items():
         fuse_loss(owner, path, fused_loss == "fp8")
     if scaled is not None and fuse:
+        fuse_later_adapters()
+        for module in others.values():
+            fuse_adapter(module)
         unfused |= choose.patch_fused_modules(model, others, set(chosen), inputs)
     for layer in layers_that_lose(model, chosen) if name == AUTO else ():
         layer.recipe = HIGH_PRECISION
@@ -123,13 +134,19 @@ def convert(
     return make_report(model, {linears[layer][0]: layer for layer in chosen}, notes)
 
 
+def _skip_reason(layer: Any, names: list[str], recipe: Recipe | None) -> str | None:
+    if recipe is None or discover.own_class(layer) is not FrozenLinear:
+        return discover.skip_reason(layer, names)
+    return discover.REPLACED if hf.has_foreign_forward(layer) else None
+
+
 def _choose(
     linears: discover.Linears, unwanted: dict[nn.Module, str], recipes: tuple[Recipe | None, ...]
 ) -> tuple[list[Any], dict[str, str]]:
     """The layers to convert, and why each other is skipped. With none left, those that an equal call has converted."""
-    reasons = {layer: discover.skip_reason(layer, names) or unwanted.get(layer) for layer, names in linears.items()}
+    reasons = {layer: _skip_reason(layer, names, recipes[0]) or unwanted.get(layer) for layer, names in linears.items()}
     earlier = [layer for layer in linears if isinstance(layer, Quantized | Ternary) and layer not in unwanted]
-    if all(reasons.values()) and all(getattr(layer, "recipe", None) in recipes for layer in earlier):
+    if all(reasons.values()) and all(getattr(layer, "_recipe", None) in recipes for layer in earlier):
         reasons |= dict.fromkeys(earlier)
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
     if len(skipped) == len(linears):
@@ -148,7 +165,9 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
     if recipe is None:
         patch(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DPatch)
         return
-    if isinstance(layer, nn.Linear):
+    if isinstance(layer, FrozenLinear):
+        patch(layer, MXFrozenLinear, _recipe=recipe)
+    elif isinstance(layer, nn.Linear):
         set_class(layer, MXLinear)
     else:
         patch(layer, Conv1DPatch, _recipe=recipe)

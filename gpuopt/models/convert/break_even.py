@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models.convert.lora import base_of
 from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.discover import features_of
 from gpuopt.runtime.device import describe
@@ -20,9 +21,9 @@ def too_small(nodes: Iterable[Node], layers: Collection[Any], *, whole: bool) ->
     sizes = {layer: features_of(layer) for layer in layers}
     for node in nodes:
         if node.obstacle is None:
-            readers = node.readers
+            readers = list(map(base_of, node.readers))
             shared = features_of(readers[0])[0], sum(features_of(each)[1] for each in readers)
-            sizes |= {layer: shared for layer in (node.layers if whole else readers) if layer in sizes}
+            sizes |= {layer: shared for layer in (map(base_of, node.layers) if whole else readers) if layer in sizes}
     return {layer for layer, (m, n) in sizes.items() if 2 * m * n <= _BREAK_EVEN_WIDTH * (m + n)}
 
 

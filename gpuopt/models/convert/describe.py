@@ -7,6 +7,7 @@ from torch import nn
 
 from gpuopt.models import discover
 from gpuopt.models.convert.break_even import too_small
+from gpuopt.models.convert.lora import base_of, describe_adapter
 from gpuopt.models.convert.loss import FusedLossPatch
 from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.convert.patching import NOTES, UNDO
@@ -81,6 +82,11 @@ def _idle_blocks(model: nn.Module, named: Collection[str], skipped: dict[str, st
     return reasons
 
 
+def _outcome(layer: Any) -> str:
+    frozen = [f"frozen to {layer.format}"] if isinstance(layer, FrozenLinear) else []
+    return ", ".join(frozen + ([layer._path()] if isinstance(layer, Quantized | Ternary) else []))
+
+
 def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Report:
     fused, unfused, steps = {}, dict(notes.unfused), dict[str, list[str]]()
     for name, module in model.named_modules():
@@ -88,6 +94,9 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
             fused[name] = module._norm_name if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
+        if base_of(module) is not module and isinstance(base_of(module), Quantized):
+            added, reason = describe_adapter(module)
+            fused, unfused = fused | ({name: added} if added else {}), unfused | ({name: reason} if reason else {})
     fusions = find_fusions(model)
     nodes = list(find_nodes(model, fusions))
     for node in nodes:
@@ -105,12 +114,9 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
     quantized = [
         layer for layer in converted.values() if not (isinstance(layer, Quantized) and quantizes_none(layer.recipe))
     ]
-    small = too_small(nodes, [layer for layer in quantized if not isinstance(layer, FrozenLinear)], whole=False)
+    small = too_small(nodes, [layer for layer in quantized if isinstance(layer, Quantized | Ternary)], whole=False)
     return Report(
-        converted={
-            name: f"frozen to {layer.format}" if isinstance(layer, FrozenLinear) else layer._path()
-            for name, layer in converted.items()
-        },
+        converted={name: _outcome(layer) for name, layer in converted.items()},
         skipped=notes.skipped,
         heads=notes.heads,
         converted_parameters=count_parameters(nn.ModuleList(converted.values())),

@@ -14,7 +14,7 @@ from gpuopt.nn.deferred.call import returned, track
 from gpuopt.nn.deferred.scope import Dataflow, Scope
 from gpuopt.nn.deferred.value import Deferred, InTuples, resolve
 from gpuopt.nn.fusion import fuse, is_fusable
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.linear import Projecting
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.nn.observers import is_unobserved
 from gpuopt.runtime.compat import compiles_a_subgraph
@@ -61,8 +61,8 @@ def _first_run(modules: Sequence[nn.Module]) -> Node:
     """The norm, the layers and the activation of the fused node that these modules begin with, or no layers."""
     norm = modules[0] if is_fusable(modules[0], FusableNorm) else None
     rest = modules if norm is None else modules[1:]
-    if rest and is_fusable(rest[0], Quantized):
-        activation = _fusable_activation(rest[1]) if len(rest) > 2 and is_fusable(rest[2], Quantized) else None
+    if rest and is_fusable(rest[0], Projecting):
+        activation = _fusable_activation(rest[1]) if len(rest) > 2 and is_fusable(rest[2], Projecting) else None
         if activation is not None:
             return norm, [rest[0], rest[2]], activation
         if norm is not None:

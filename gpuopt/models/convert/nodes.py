@@ -8,7 +8,7 @@ from torch import nn
 from gpuopt.models.convert.fused import SequentialPatch, find_runs
 from gpuopt.nn.deferred.scope import JOINS, Dataflow, Fusion, allows, find
 from gpuopt.nn.fusion import is_fusable
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.linear import Projecting
 from gpuopt.nn.observers import has_own_forward
 from gpuopt.quant.recipe import quantizes_all, quantizes_none
 
@@ -69,8 +69,8 @@ def _is_deferred(module: nn.Module, flow: Dataflow, fusion: Fusion) -> bool:
 
 
 def _obstacle(layers: list[Any], is_deferred: bool) -> str | None:
-    if not is_deferred or not all(is_fusable(layer, Quantized) for layer in layers):
-        return "a layer in it is not converted, or has a hook or an adapter"
+    if not is_deferred or not all(is_fusable(layer, Projecting) and layer._projection() for layer in layers):
+        return "a layer in it is not converted, or has a hook or an adapter that does not fuse"
     recipes = {layer.recipe for layer in layers}
     if len(recipes) > 1 or not all(quantizes_all(recipe) or quantizes_none(recipe) for recipe in recipes):
         return "its layers' recipes differ, or leave a product in high precision"

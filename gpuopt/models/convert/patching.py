@@ -21,6 +21,7 @@ from gpuopt.nn.observers import HARMLESS, Patched, is_bound
 
 UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 NOTES = "_gpuopt_notes"  # on a converted model: what `report` cannot tell from its modules
+UNFUSED = "_gpuopt_unfused"  # on a layer that was converted with fuse=False
 
 
 class Patch(Patched):
@@ -108,7 +109,7 @@ def patch(module: nn.Module, new: type[nn.Module], **attributes: object) -> None
 def revert(model: nn.Module) -> None:
     """Undo every `convert` of the model and its parts, in place. Parameters, hooks and modes are kept.
 
-    Modules that were built from gpuopt's classes stay as they are, and so do frozen ones.
+    Modules that were built from gpuopt's classes stay as they are, and frozen ones are weight-only again.
 
     Raises:
         ValueError: A converted module has been given a parametrization since. Nothing is changed then.
@@ -119,7 +120,7 @@ def revert(model: nn.Module) -> None:
         if nn.utils.parametrize.is_parametrized(module) and own_class(module).__name__.startswith("Parametrized"):
             raise ValueError(f"model must have no parametrization on a converted module; got one on {name!r}")
     for module in model.modules():
-        for name in (NOTES, HARMLESS):
+        for name in (NOTES, HARMLESS, UNFUSED):
             vars(module).pop(name, None)
     for module in changed:
         if isinstance(module, Quantized):

@@ -16,7 +16,7 @@ from gpuopt.models.trace.inputs import guessed_inputs, runs_of
 from gpuopt.models.trace.twin import Inputs, Twin
 from gpuopt.nn.deferred.call import returned, track
 from gpuopt.nn.deferred.layers import Branch, Projected, Summed, Tracked
-from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, find_asker
+from gpuopt.nn.deferred.scope import Dataflow, Fusion, Path, Scope, Step, find_asker, kind_of
 from gpuopt.nn.deferred.source import Normed
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.linear import Quantized
@@ -181,7 +181,7 @@ class _Recorder:
             if path is None or module in self.blocks:  # a block may be checkpointed, sharded or compiled later
                 value.scope.log.barred.add(value.key)
             else:
-                value.scope.log.receivers[value.key][path, type(module).__name__] = None
+                value.scope.log.receivers[value.key][path, kind_of(module)] = None
         # A module with one layer, such as a wrapper of it, leaves that to the caller's nodes.
         is_scope = self.layers.get(module, 0) > (1 if given else 0)
         try:

@@ -18,6 +18,7 @@ from torch import nn
 
 from gpuopt.models import hf
 from gpuopt.models.discover import own_class
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.runtime import compat
 
 Tensor = torch.Tensor
@@ -120,6 +121,8 @@ class Twin:
         nn.Module.__init__(twin)
         skipped = {name for name in vars(twin) if "hook" in name}.union(_DROPPED)
         vars(twin).update({name: self.of(value) for name, value in vars(module).items() if name not in skipped})
+        if isinstance(module, FrozenLinear):  # whose integers are weights
+            twin._buffers = {name: part if part is None else part.to("meta") for name, part in twin._buffers.items()}
         hf.stop_checkpointing(twin)
         compat.replace_call(twin, partial(self._called, module, twin))
         return twin

@@ -152,7 +152,7 @@ class Projected(Deferred):
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
         shape, dtype = self.source.sizes()
-        width = self.layer._matrix().shape[0] // (1 if self.whole is None else 2)
+        width = self.layer._width() // (1 if self.whole is None else 2)
         return shape[:-1] + (width,), self.scope.autocast or dtype
 
     def accept(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -249,7 +249,7 @@ class Branch(Deferred):
 
     def sizes(self) -> tuple[torch.Size, torch.dtype]:
         shape, dtype = self.hidden.sizes()
-        return shape[:-1] + self.layer._matrix().shape[:1], dtype
+        return shape[:-1] + (self.layer._width(),), dtype
 
     def compute(self) -> Tensor:
         return self.hidden.output(self.layer)

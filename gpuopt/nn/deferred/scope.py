@@ -20,7 +20,7 @@ _INDIFFERENT = ("gpuopt.", "torch.", "accelerate.")  # what these do with a defe
 class Step(NamedTuple):
     """A value that is worth deferring."""
 
-    receivers: tuple[tuple[Path, str], ...] = ()  # the modules that were called with it, and their classes' names
+    receivers: tuple[tuple[Path, str], ...] = ()  # the modules that were called with it, and the `kind_of` each
     groups: tuple[tuple[Path, ...], ...] = ()  # the layers that read it, and can be one node
     is_needed: bool = False  # something else needs its real value, so no node should compute that again
     is_written: bool = False  # it is changed in place after its norm, which therefore saves a copy
@@ -52,11 +52,16 @@ def find(module: Any, path: Path) -> Any:
     return module
 
 
+def kind_of(module: Any) -> str:
+    """The name of its class. A fused adapter goes by its base layer's, so it may be added or merged at any time."""
+    return type(module._modules["base_layer"] if getattr(type(module), "_adapts", False) else module).__name__
+
+
 def allows(module: nn.Module, step: Step) -> bool:
     """Whether each module that got the value is still what it was, with no hook that would see it."""
     for path, kind in step.receivers:
         receiver = find(module, path)
-        if type(receiver).__name__ != kind or not is_unobserved(receiver):
+        if kind_of(receiver) != kind or not is_unobserved(receiver):
             return False
     return True
 

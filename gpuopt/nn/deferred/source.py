@@ -41,13 +41,15 @@ def norm_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Form | 
     return form if fits(x, form) else None
 
 
-def _half(layer: Projection, half: int | None, parts: dict[int, Any], index: int) -> Projection:
-    """Of a packed layer. Its halves are cut together, so that autograd joins their gradients in one copy."""
-    if half is None:
-        return layer
-    if index not in parts:
-        parts[index] = layer.weight.chunk(2), (None, None) if layer.bias is None else layer.bias.chunk(2)
-    return Projection(parts[index][0][half], parts[index][1][half], layer.recipe, layer.sharded, None, layer.computed)
+def _halved(projections: list[Any], halves: Sequence[int | None], is_packed: bool) -> list[Any]:
+    """With these halves in place of the first ones, or None where there is none. Both of a packed layer are one cut."""
+    cut = None
+    for index, half in enumerate(halves):
+        if half is not None and projections[index] is not None:
+            shares = is_packed and cut is not None
+            cut = cut if shares else projections[index].halves()
+            projections[index] = None if cut is None else cut[half].sharing_mask() if shares else cut[half]
+    return projections
 
 
 class Source(Deferred):
@@ -70,9 +72,10 @@ class Source(Deferred):
         """
         if not all([hasattr(layer, "_projection") and runs_as_stock(layer) for layer in layers]):
             return None
-        projections, parts = [layer._projection() for layer in layers], {}  # type: tuple[list[Any], dict[int, Any]]
-        for index, half in enumerate(halves):
-            projections[index] = _half(projections[index], half, parts, 0 if layers[index] is layers[0] else index)
+        projections = [layer._projection() for layer in layers]
+        projections = _halved(projections, halves, len(halves) > 1 and layers[0] is layers[1])
+        if any([projection is None for projection in projections]):
+            return None
         normed = self.pending()
         outputs = None if normed is None else normed.join(projections, activation, adds)
         return try_fused(self.value(), projections, activation) if outputs is None and not adds else outputs

@@ -94,12 +94,12 @@ class Deferred:
             self.reads = tuple([(x, x._version) for x in parameters if x is not None and not x.is_inference()])
 
     def will_call(self, layer: Any) -> None:
-        self.calls = layer, tuple(layer._parameters.values())
+        self.calls = layer, layer._held()
         self.will_read(*self.calls[1])
 
     def check_parameters(self) -> None:
         layer, held = self.calls
-        is_same = layer is None or all([a is b for a, b in zip(layer._parameters.values(), held, strict=False)])
+        is_same = layer is None or all([a is b for a, b in zip(layer._held(), held, strict=False)])
         for parameter, version in self.reads:
             is_same = is_same and parameter._version == version
         if not is_same:

@@ -34,6 +34,34 @@ def add_bias(total: tl.tensor, bias: tl.tensor, columns: tl.tensor, N: tl.tensor
 
 
 @triton.jit
+def apply_mask(
+    tile: tl.tensor, mask: tl.tensor, rows: tl.tensor, column: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    """Zero where a mask of M rows of N bits is clear. The tile starts at this column, and is whole words wide."""
+    if mask is not None:
+        words, across = (column >> 5) + tl.arange(0, tile.shape[1] // 32), (N + 31) >> 5
+        bits = tl.load(mask + offsets(rows, words, across, 1), inside(rows, words, M, across), 0)
+        kept = bits[:, :, None] & (1 << tl.arange(0, 32))[None, None, :] != 0
+        tile = tl.where(tl.reshape(kept, tile.shape), tile, 0.0)
+    return tile
+
+
+@triton.jit
+def add_low_rank(
+    total: tl.tensor, term: tl.tuple, where: tl.tuple, M: tl.tensor, N: tl.tensor, RANK: tl.constexpr
+) -> tl.tensor:
+    """`where` is the tile's rows, its columns and the first of those."""
+    left, right, mask = term
+    rows, columns, column = where
+    for start in tl.range(0, RANK, 16, num_stages=1):
+        ranks = start + tl.arange(0, 16)
+        x = tl.load(left + offsets(rows, ranks, RANK, 1), rows[:, None] < M, 0.0)
+        y = tl.load(right + offsets(ranks, columns, 1, RANK), columns[None, :] < N, 0.0)
+        total += apply_mask(tl.dot(x, y), mask, rows, column, M, N)
+    return total
+
+
+@triton.jit
 def store_result(
     total: tl.tensor,
     out: tl.tensor,

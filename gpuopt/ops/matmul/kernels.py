@@ -6,7 +6,7 @@ Strides are row, column, batch.
 import triton
 import triton.language as tl
 
-from gpuopt.ops.matmul.epilogue import apply_factors, load_term, store_result
+from gpuopt.ops.matmul.epilogue import add_low_rank, apply_factors, load_term, store_result
 from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.tiles import inside, offsets, span
 
@@ -39,6 +39,7 @@ def tiled_matmul_kernel(
     b_factor: tl.tensor,
     a_blocks: tl.tensor,
     b_blocks: tl.tensor,
+    low_rank: tl.tuple,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.int64,
@@ -57,6 +58,7 @@ def tiled_matmul_kernel(
     ACTIVATION: tl.constexpr = None,
     STEP: tl.constexpr = None,
     OPERANDS: tl.constexpr = None,
+    RANK: tl.constexpr = 0,
 ) -> None:
     """Read a tile's rows of a and columns of b; write the tile, or its partial sums if the unit is a part of one.
 
@@ -92,6 +94,8 @@ def tiled_matmul_kernel(
             total = tl.dot(x, y, total, input_precision="ieee", out_dtype=total.dtype)
 
     total = apply_factors(total, load_term(a_factor, rows, M, A_AXIS), load_term(b_factor, columns, N, B_AXIS))
+    if low_rank is not None:  # to a tile's first part alone
+        total = add_low_rank(total, low_rank, (rows, columns, j * TILE_N), tl.where(start == 0, M, 0), N, RANK)
     if partial_sums is None or unit < whole:
         store_result(total, out, linear, bias, residual, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:

@@ -186,8 +186,8 @@ def multiply(
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    if product.kernel is kernels.tiled_matmul_kernel:  # which also takes a residual and block scales
-        product(a, b, out, linear, bias, None, partial_sums, *factors, None, None)
+    if product.kernel is kernels.tiled_matmul_kernel:  # which also takes a residual, block scales and a low-rank term
+        product(a, b, out, linear, bias, None, partial_sums, *factors, None, None, None)
     else:
         product(a, b, out, linear, bias, partial_sums, *factors)
     if partial_sums is not None:

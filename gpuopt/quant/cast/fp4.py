@@ -104,22 +104,29 @@ def pack(codes: tl.tensor, halves: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw_noise(seed: tl.tensor, i: tl.tensor, j: tl.tensor, like: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """For each element of tile (i, j), the random word that it shares with three neighbours.
-
-    `rules.draw_noise` describes the layout. Philox is spelled out because `tl.philox` computes each product twice.
-    """
-    LINES: tl.constexpr = like.shape[0]
-    GROUPS: tl.constexpr = like.shape[1] * like.shape[2] // 32
-    zero = tl.zeros((LINES, GROUPS, 1), tl.uint32)
-    line, group = span(i, LINES).to(tl.uint32)[:, None, None], span(j, GROUPS).to(tl.uint32)[None, :, None]
-    a, b, c, d = zero + group, zero + line, zero + (1 if TRANSPOSED else 0), zero
+def philox(counter: tl.tuple, seed: tl.tensor) -> tl.tuple:
+    """Four random words for four of a counter. It is spelled out because `tl.philox` computes each product twice."""
+    a, b, c, d = counter
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     for _ in tl.static_range(_ROUNDS):
         first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
         a, c = (second >> 32).to(tl.uint32) ^ b ^ low, (first >> 32).to(tl.uint32) ^ d ^ high
         b, d = second.to(tl.uint32), first.to(tl.uint32)
         low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    return a, b, c, d
+
+
+@triton.jit
+def draw_noise(seed: tl.tensor, i: tl.tensor, j: tl.tensor, like: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """For each element of tile (i, j), the random word that it shares with three neighbours.
+
+    `rules.draw_noise` describes the layout.
+    """
+    LINES: tl.constexpr = like.shape[0]
+    GROUPS: tl.constexpr = like.shape[1] * like.shape[2] // 32
+    zero = tl.zeros((LINES, GROUPS, 1), tl.uint32)
+    line, group = span(i, LINES).to(tl.uint32)[:, None, None], span(j, GROUPS).to(tl.uint32)[None, :, None]
+    a, b, c, d = philox((zero + group, zero + line, zero + (1 if TRANSPOSED else 0), zero), seed)
     place = tl.arange(0, 32)[None, None, :]
     word = tl.where(place % 16 < 8, tl.where(place % 8 < 4, a, b), tl.where(place % 8 < 4, c, d))
     return tl.reshape(tl.where(place < 16, word, word ^ a ^ b ^ c ^ d).to(tl.int32), like.shape)

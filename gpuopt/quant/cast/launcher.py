@@ -120,7 +120,12 @@ def _batches(device: Device, casts: Sequence[Cast]) -> list[Batch]:
     return [list(alike) for _, alike in groupby(chosen, key=lambda pair: pair[1].options)]
 
 
-def _prologue(cast: Cast) -> Prologue | None:
+def sources_of(cast: Cast) -> tuple[Any, ...]:
+    """What `read_tiles` reads. A prologue's matrices must share their strides."""
+    return tuple(x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others))
+
+
+def prologue_of(cast: Cast) -> Prologue | None:
     if isinstance(cast.prologue, Norm):
         return Prologue(None, cast.prologue.dtype == torch.float32, *cast.prologue[2:])
     if isinstance(cast.prologue, Softmax):
@@ -142,7 +147,7 @@ def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any,
         programs = tile.programs(cdiv(covered[0], turns), covered[1])
     shares = tile.shares(cast.x.shape, strides) if isinstance(tile, config.BlocksConfig) else ()
     encodings = tuple(target.encodings for target in cast.targets)
-    job = Job(kind, tile, encodings, _prologue(cast), device.has_fp8, *shares)
+    job = Job(kind, tile, encodings, prologue_of(cast), device.has_fp8, *shares)
     rows, columns = (next(filter(None, (c.pair[axis] for c in cast.targets)), None) for axis in (0, 1))
     pitch = columns.data.stride(0) if columns and columns.encoding.for_matmul and height else 0
     more = (pitch, *strides, cast.prologue.eps if isinstance(cast.prologue, Norm) else 0.0)
@@ -170,8 +175,7 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
     """`amaxes` has room for each scan in turn. The job of `clearing` them is taken by the first launch to find it."""
     scans, writes, sums, nothing = [], [], [], (None, None, None)
     for cast, tiles in batch:
-        sources = tuple(x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others))
-        (height, width), in_scan, in_write = cast.x.shape, [], []
+        sources, (height, width), in_scan, in_write = sources_of(cast), cast.x.shape, [], []
         for copies in cast.targets:
             found = [next(amaxes) if scanned else None for scanned in _scanned(copies, tiles)]
             given = copies.amax if copies.columns is not None or tiles.kind == "strips" else None

@@ -30,7 +30,7 @@ def _raise_amax(amax: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr, lines: tl.
 
 
 @triton.jit
-def _store_copy(
+def store_copy(
     tile: tl.tensor,
     copy: tl.tuple,
     place: tl.tuple,
@@ -100,7 +100,7 @@ def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.
             _raise_amax(target[2], tile, 1, rows, height)
             if target[0] is not None:
                 where = (band, j, height, width)
-                _store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB)
+                store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB)
         amaxes = raised
     if JOB.kind == "rows":
         for n in tl.static_range(len(JOB.encodings)):
@@ -144,11 +144,9 @@ def cast_tile(
         if RUN > 1:
             tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
         if target[0] is not None and JOB.kind == "tiles":
-            _store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB)
+            store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB)
         if target[3] is not None:
-            _store_copy(
-                tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB
-            )
+            store_copy(tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB)
         store_sums(tl.sum(tile, 0), target[6], i, j, width)
 
 
@@ -197,7 +195,7 @@ def _fold_strip(
             steps = start + tl.arange(0, STEPS)
             tile = load_tile(x, strides, lines, steps, inside(lines, steps, count, length))
             place = (i, start // STEPS, count, length)
-            _store_copy(tile, (data, None, sizes), place, matrix[4 + AXIS], ENCODING, False, JOB)
+            store_copy(tile, (data, None, sizes), place, matrix[4 + AXIS], ENCODING, False, JOB)
 
 
 @triton.jit

@@ -81,6 +81,13 @@ class Cast(NamedTuple):
     def encodings(self) -> list[Encoding]:
         return [encoding for target in self.targets for encoding in target.encodings if encoding is not None]
 
+    def without_copies(self) -> "Cast":
+        """The same matrices, for a later step. Any sum has been written by then."""
+        x, others = self.x, self.others
+        if isinstance(self.prologue, Norm) and (total := NormTensors._make(others).total) is not None:
+            x, others = total, NormTensors._make(others)._replace(addend=None, total=None)
+        return Cast(x, (Copies(),) * len(self.targets), self.prologue, others)
+
 
 class Clear(NamedTuple):
     """Zero a vector of 32-bit words, for a later step. The first launch of a cast does it, so one must come before."""

@@ -113,6 +113,16 @@ def rotate(blocks: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return blocks.bfloat16().float() if dtype == torch.bfloat16 else blocks
 
 
+def philox(words: list[torch.Tensor], seed: torch.Tensor) -> list[torch.Tensor]:
+    """Four random words for four of a counter, each in the low half of an int64."""
+    low, high = seed & _WORD, seed >> 32
+    for _ in range(PHILOX_ROUNDS):
+        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
+        words = [((second >> 32) ^ words[1] ^ low) & _WORD, second, ((first >> 32) ^ words[3] ^ high) & _WORD, first]
+        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    return words
+
+
 def draw_noise(seed: torch.Tensor, lines: int, length: int, columns: bool) -> torch.Tensor:
     """For each element, a part of a step in units of 2^-22. Its top 16 bits are random.
 
@@ -122,11 +132,7 @@ def draw_noise(seed: torch.Tensor, lines: int, length: int, columns: bool) -> to
     """
     counts = (torch.arange(n, device=seed.device) for n in (lines, (length + 31) // 32))
     line, group = torch.meshgrid(*counts, indexing="ij")
-    words, low, high = [group, line, line * 0 + columns, line * 0], seed & _WORD, seed >> 32
-    for _ in range(PHILOX_ROUNDS):
-        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        words = [((second >> 32) ^ words[1] ^ low) & _WORD, second, ((first >> 32) ^ words[3] ^ high) & _WORD, first]
-        low, high = low + 0x9E3779B9, high + 0xBB67AE85
+    words = philox([group, line, line * 0 + columns, line * 0], seed)
     words += [word ^ words[0] ^ words[1] ^ words[2] ^ words[3] for word in words]
     octets = [((word >> shift) & 0xFF).int() for word in words for shift in (0, 8, 16, 24)]
     parts = [(octets[place ^ 1] << 14) | (octets[place] << 6) for place in range(32)]

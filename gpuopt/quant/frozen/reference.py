@@ -32,6 +32,13 @@ def _e8p(codes: Tensor, table: Tensor) -> Tensor:
     return ((table[index.flatten(1).long()] ^ negative * 7) - (3.25 + flags[..., 7:] / 2))[..., _COORDINATES].float()
 
 
+def scales_of(packing: Packing, packed: Packed) -> Tensor:
+    """The block scales in float32."""
+    assert packed.scales is not None
+    is_power = packing.scale == "e8m0"
+    return rules.scale_value(packed.scales) if is_power else rules.scale_factor(packed.scales, FORMATS[packing.name])
+
+
 def values_of(packing: Packing, packed: Packed) -> Tensor:
     """The padded matrix that the codes and block scales stand for, without the factor. Ternary is int8."""
     if packing.element == "ternary":
@@ -44,10 +51,8 @@ def values_of(packing: Packing, packed: Packed) -> Tensor:
         elif packed.residual is not None:
             values = combine(values, _e8p(packed.residual, tables[0]), 4)
         return values.flatten(1)
-    assert packed.scales is not None
-    format = FORMATS[packing.name]
-    scales = rules.scale_value(packed.scales) if packing.scale == "e8m0" else rules.scale_factor(packed.scales, format)
-    return reference.dequantize(packed.codes, scales.repeat_interleave(packing.lines, 0)[: len(packed.codes)], format)
+    scales = scales_of(packing, packed).repeat_interleave(packing.lines, 0)[: len(packed.codes)]
+    return reference.dequantize(packed.codes, scales, FORMATS[packing.name])
 
 
 # The rest take their launcher's arguments, and write the same outputs.

@@ -8,8 +8,9 @@ from gpuopt.ops.norm.reference import Form
 from gpuopt.quant.linear import released  # noqa: F401
 from gpuopt.quant.linear.node import NO_RESIDUAL, Projection, Residual, project
 from gpuopt.quant.linear.parallel import parallel_linear
-from gpuopt.quant.linear.spec import Spec
+from gpuopt.quant.linear.spec import Scaling, Spec
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all
+from gpuopt.quant.weight import check_frozen
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.checks import check_companion, check_dtype, check_float_or_dtensor, is_dtensor, is_local_float
 from gpuopt.runtime.library import refuse_transforms
@@ -41,8 +42,12 @@ def checked_linear(x: torch.Tensor, layer: Projection) -> torch.Tensor:
 
 
 def _linear_spec(x: torch.Tensor, layers: Sequence[Projection], *_: object) -> Spec:
+    weight, bias, recipe, _, quantized = layers[0][:5]
+    if quantized is not None and quantized.format is not None:
+        check_frozen(x, list(quantized.parts.values()), bias, quantized.shape)
+        return Spec(recipe, autocast_dtype(x) or x.dtype, formats=(quantized.format,))
     check_float_or_dtensor("x", x)
-    return Spec(layers[0].recipe, check_linear(x, layers[0].weight, layers[0].bias))
+    return Spec(recipe, check_linear(x, weight, bias))  # type: ignore[arg-type]
 
 
 def check_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype:
@@ -70,11 +75,29 @@ def _check_parameter(argument: str, value: torch.Tensor, x: torch.Tensor, autoca
 
 def _reads(layer: Projection, device: torch.device, features: int, dtype: torch.dtype | None) -> bool:
     """Whether `mx_linear` would take an input of this width on this device, and of `dtype` if that is given."""
-    weight, bias = layer[:2]
-    for tensor in (weight,) if bias is None else (weight, bias):
-        if not is_local_float(tensor) or tensor.device != device or dtype not in (None, tensor.dtype):
+    weight, bias, adapter = layer.weight, layer.bias, layer.adapter
+    if weight is None:  # a frozen layer takes any dtype
+        if layer.quantized is None or any([part.device != device for part in layer.quantized.parts.values()]):
             return False
-    return weight.dim() == 2 and weight.shape[1] == features and (bias is None or bias.shape == weight.shape[:1])
+    elif any([dtype not in (None, tensor.dtype) for tensor in (weight, bias) if tensor is not None]):
+        return False
+    for tensor in (weight, bias, *(adapter[:2] if adapter is not None else ())):
+        if tensor is not None and not (is_local_float(tensor) and tensor.device == device):
+            return False
+    shape = tuple(layer.shape)
+    if len(shape) != 2 or shape[1] != features or (bias is not None and bias.shape != shape[:1]):
+        return False
+    return adapter is None or (adapter.a.shape[1:] == shape[1:] and adapter.b.shape == (shape[0], adapter.a.shape[0]))
+
+
+def _scalings(layers: Sequence[Projection]) -> tuple[Scaling | None, ...]:
+    scalings = tuple([None if layer.adapter is None else layer.adapter.scaling for layer in layers])
+    return scalings if any([scaling is not None for scaling in scalings]) else ()
+
+
+def _formats(layers: Sequence[Projection]) -> tuple[str | None, ...]:
+    formats = tuple([None if layer.quantized is None else layer.quantized.format for layer in layers])
+    return formats if any([format is not None for format in formats]) else ()
 
 
 def try_fused(
@@ -103,16 +126,17 @@ def _fused_spec(
         if tensor is not None and not (is_local_float(tensor) and tensor.device == device and tensor.shape == shape):
             return None
     autocast, dtype = autocast_dtype(x), x.dtype if norm is None else norm.dtype
-    spec = Spec(recipe, autocast or dtype, len(layers), norm, activation, use, addend is not None)
+    options = norm, activation, use, addend is not None, _formats(layers), _scalings(layers)
+    spec = Spec(recipe, autocast or dtype, len(layers), *options)
     if addend is not None and torch.promote_types(x.dtype, addend.dtype) != x.dtype:
         return None
-    if use == "added" and (spec.dtype, layers[-1].weight.shape[:1]) != (x.dtype, x.shape[-1:]):
+    if use == "added" and (spec.dtype, layers[-1].shape[0]) != (x.dtype, x.shape[-1]):
         return None
     readers = len(spec.readers)
     for index, layer in enumerate(layers):
-        features = x.shape[-1] if index < readers else layers[0].weight.shape[0]
+        features = x.shape[-1] if index < readers else layers[0].shape[0]
         if not _reads(layer, device, features, None if autocast else dtype):
             return None
         if layer.recipe is not recipe and layer.recipe != recipe:
             return None
-    return spec if activation is None or layers[0].weight.shape == layers[readers - 1].weight.shape else None
+    return spec if activation is None or layers[0].shape[0] == layers[readers - 1].shape[0] else None

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear import passes
-from gpuopt.quant.linear.spec import Gradients, Spec, needed
+from gpuopt.quant.linear.spec import Gradients, Scaling, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.runtime.compat import bare_apply, saved_tensors_hooks
 from gpuopt.runtime.device import describe
@@ -25,14 +25,28 @@ Tensor = torch.Tensor
 
 
 def _spell(spec: Spec) -> tuple[Any, ...]:
-    norm = spec.norm or (None, 0.0, 0.0, False, False)
-    return to_text(spec.recipe), spec.dtype, spec.projections, spec.activation, *norm, spec.residual, spec.summed
+    """A projection with no adapter has a negative dropout. Autograd would take an empty list for one of tensors."""
+    norm, formats = spec.norm or (None, 0.0, 0.0, False, False), ",".join([name or "" for name in spec.formats])
+    adapters = [float(number) for adapter in spec.adapters or [None] for number in adapter or (0.0, -1.0, 0.0)]
+    rest = spec.residual, spec.summed, formats, adapters
+    return to_text(spec.recipe), spec.dtype, spec.projections, spec.activation, *norm, *rest
+
+
+def read_spec(*spelled: Any) -> Spec:
+    """The released ops stop after `OPTIONS`."""
+    return _read_spec(*[tuple(value) if isinstance(value, list) else value for value in spelled])
 
 
 @functools.lru_cache(1024)
-def read_spec(recipe: str, dtype: torch.dtype, count: int, activation: str | None, *rest: Any) -> Spec:
-    """The released ops stop after `OPTIONS`."""
-    return Spec(from_text(recipe), dtype, count, None if rest[0] is None else Norm(*rest[:5]), activation, *rest[5:])
+def _read_spec(recipe: str, dtype: torch.dtype, count: int, activation: str | None, *rest: Any) -> Spec:
+    spec = Spec(from_text(recipe), dtype, count, None if rest[0] is None else Norm(*rest[:5]), activation, *rest[5:7])
+    formats, numbers = rest[7:] or ("", ())
+    scalings = map(Scaling, numbers[::3], numbers[1::3], map(bool, numbers[2::3]))
+    adapters = tuple([None if scaling.dropout < 0 else scaling for scaling in scalings])
+    return spec._replace(
+        formats=tuple([name or None for name in formats.split(",")]) if formats else (),
+        adapters=adapters if any(adapters) else (),
+    )
 
 
 @functools.lru_cache(1024)
@@ -61,17 +75,20 @@ def _backward_by(
 
 
 OPTIONS = "str? activation, ScalarType? norm_dtype, float eps, float offset, bool round_first"
-_SPEC = f"str recipe, ScalarType dtype, int count, {OPTIONS}, bool centered, str? residual, bool summed"
+_SPEC = (
+    f"str recipe, ScalarType dtype, int count, {OPTIONS}, bool centered, str? residual, bool summed, str formats, "
+    "float[] adapters"
+)
 forward_op = define_op(
     "mx_node",
-    3,
+    4,
     functools.partial(_forward_by, passes.forward),
     functools.partial(_forward_by, passes.allocate_forward),
     f"(Tensor[] tensors, str names, str copied, {_SPEC}) -> Tensor[]",
 )
 backward_op = define_op(
     "mx_node_backward",
-    3,
+    4,
     functools.partial(_backward_by, passes.backward),
     functools.partial(_backward_by, passes.allocate_backward),
     f"(Tensor[] tensors, str names, SymInt[] features, str wanted, str dtypes, {_SPEC}) -> Tensor[]",
@@ -79,22 +96,23 @@ backward_op = define_op(
 
 
 @register_flop_formula(forward_op.overloadpacket)
-def _forward_flops(shapes: Sequence[torch.Size], names: str, *_: Any, **__: Any) -> int:
+def _forward_flops(shapes: Sequence[torch.Size], names: str, _: str, *spelled: Any, **__: Any) -> int:
     named: Any = _named(shapes, names)
-    sizes = [math.prod(shape) for name, shape in named.items() if name[1:] == ".weight"]
-    return 2 * math.prod(named["x"][:-1]) * sum(sizes)
+    factors = [shape for name, shape in named.items() if name.endswith((".A", ".B"))]
+    return 2 * math.prod(named["x"][:-1]) * sum(map(math.prod, [*read_spec(*spelled).features(named), *factors]))
 
 
 @register_flop_formula(backward_op.overloadpacket)
 def _backward_flops(
     shapes: Sequence[torch.Size], names: str, features: Sequence[int], wanted: str, _: str, *spelled: Any, **__: Any
 ) -> int:
-    spec, needs = read_spec(*spelled), _words(wanted)
-    used = [i for i in range(spec.projections) if i not in spec.results or f"{i}.dy" in _words(names)]
-    sizes = [
-        features[2 * i] * features[2 * i + 1] * ((f"{i}.weight" in needs) + spec.passes_on(i, needs)) for i in used
-    ]
-    return 2 * math.prod(shapes[0][:-1]) * sum(sizes)
+    spec, needs, named, total = read_spec(*spelled), _words(wanted), dict(zip(_words(names), shapes, strict=True)), 0
+    for i, (rows, columns) in enumerate(zip(features[::2], features[1::2], strict=True)):
+        if i not in spec.results or f"{i}.dy" in named:
+            passes_on, trains_a, rank = spec.passes_on(i, needs), f"{i}.A" in needs, named.get(f"{i}.B", (0, 0))[1]
+            total += rows * columns * ((f"{i}.weight" in needs) + passes_on)
+            total += rank * (rows * ((f"{i}.B" in needs) + (passes_on or trains_a)) + columns * (trains_a + passes_on))
+    return 2 * math.prod(shapes[0][:-1]) * total
 
 
 class _Rerouted(torch.autograd.Function):
@@ -139,7 +157,7 @@ class Node(NamedTuple):
 
 def make_node(spec: Spec, copied: tuple[str, ...], inputs: Tensors) -> Node:
     dtypes = needed(inputs)
-    gradients = Gradients(tuple(inputs[f"{i}.weight"].shape for i in range(spec.projections)), tuple(dtypes.items()))
+    gradients = Gradients(spec.features({name: each.shape for name, each in inputs.items()}), tuple(dtypes.items()))
     names = tuple(["x" if name == "addend" else name for name in inputs])
     return Node(spec, copied, names, spec.outputs, spec.saved([*inputs, *spec.made(copied)], dtypes), gradients)
 

@@ -12,6 +12,7 @@ from gpuopt.runtime.dtensor import choose_split, from_local, guarded, place, to_
 def parallel_linear(multiply: Callable[..., torch.Tensor], x: Any, layer: Projection) -> torch.Tensor:
     """The weight stays where it is, and the input moves to meet it."""
     weight, bias, recipe = layer[:3]
+    assert weight is not None
     mesh, tokens = x.device_mesh, tuple(range(x.dim() - 1))
     inner, outer = x.dim() - 1, x.dim()  # the axes of the in-features and the out-features
     x_axes, w_axes, y_axes = (*tokens, inner), (outer, inner), (*tokens, outer)

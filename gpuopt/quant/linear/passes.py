@@ -20,10 +20,13 @@ from gpuopt.ops.norm import op as norms
 from gpuopt.quant.cast import expand, run_steps
 from gpuopt.quant.cast.request import Cast, Copies, NormTensors, Step
 from gpuopt.quant.dispatch import Stages, choose_encodings
-from gpuopt.quant.linear.spec import Gradients, Spec
+from gpuopt.quant.linear.adapters import Adapters
+from gpuopt.quant.linear.spec import Features, Gradients, Spec
+from gpuopt.quant.lowrank.request import DTYPE, Thin, padded_rank
 from gpuopt.quant.matmul import can_share, in_epilogue, matmul
-from gpuopt.quant.operand import Operand, Product, allocate, find_copy, name_copy
+from gpuopt.quant.operand import LowRank, Operand, Product, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import Recipe
+from gpuopt.quant.weight import FROZEN_PARTS, QuantizedWeight, decoded, folded, folds_to
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.plan import Tensors, planned
@@ -31,7 +34,7 @@ from gpuopt.runtime.recording import compute, pause
 
 Tensor = torch.Tensor
 Lines = Operand | Tensor  # a copy, or for a high-precision product the matrix whose rows it reduces along
-Term = tuple[Lines, Lines, Tensor, Tensor | None, Tensor | None]  # as in a `Product`
+Term = tuple[Lines, Lines, Tensor, Tensor | None, Tensor | None, LowRank | None]  # as in a `Product`
 
 
 def _room(matrix: Tensor, stages: Stages, columns: bool) -> Lines:
@@ -67,40 +70,68 @@ def _multiply(device: Device, precision: torch.dtype, read: Any, terms: list[Ter
 class _Pass:
     """Lists the steps of a forward or a backward, from its `tensors` to what it has `made` room for."""
 
-    def __init__(self, device: Device, spec: Spec, tensors: Tensors, made: Tensors, precision: torch.dtype) -> None:
-        self.device, self.spec, self.tensors, self.made = device, spec, tensors, made
+    def __init__(self, device: Device, spec: Spec, tensors: Tensors, made: Tensors, features: Features) -> None:
+        self.device, self.spec, self.tensors, self.made, self.features = device, spec, tensors, made, features
+        self.tokens, precision = math.prod(self.like().shape[:-1]), self.like().dtype
+        self.adapters = Adapters(device, spec, tensors, made, self.tokens)
         self.encodings, self.steps = choose_encodings(device, spec.recipe), list[Step]()
         # An operand that products share is expanded once. No step refers to `self`: a cycle would hold the tensors.
         self._run = partial(_multiply, device, precision, lru_cache(2)(partial(expand, device)))
 
-    def multiply(self, products: Sequence[tuple[list[Cast], Term]], left: Stages, right: Stages) -> None:
+    def multiply(self, products: Sequence[tuple[list[Step], Term]], left: Stages, right: Stages) -> None:
         """Each product, after its casts. Those that cannot share a launch go in turn, which takes less memory."""
         for group in [products] if can_share(self.device, right.read) else [[product] for product in products]:
             self.steps += [cast for casts, _ in group for cast in casts]
             self.steps.append(partial(self._run, [term for _, term in group], left.read, right.read))
 
+    def weight(self, index: int, stages: Stages, columns: bool) -> tuple[list[Step], Lines]:
+        """The row copy or the column copy of a weight, and the steps that make it, unless it has been made."""
+        name, format, steps = f"{index}.weight", self.spec.format(index), list[Step]()
+        if (saved := find_copy(self.tensors, f"{name}.{'columns' if columns else 'rows'}", stages.stored)) is not None:
+            return steps, saved
+        if format is None:
+            matrix = self.tensors[name]
+        else:
+            parts = {part: self.tensors[f"{name}.{part}"] for part in FROZEN_PARTS if f"{name}.{part}" in self.tensors}
+            weight = QuantizedWeight(parts, self.features[index], format)
+            if stages.stored is not None and folds_to(stages.stored):
+                return folded(self.device, weight, stages.stored, columns)
+            steps, matrix = decoded(self.device, weight)
+        lines = _room(matrix, stages, columns)
+        return [*steps, Cast(matrix, (self.copies(name, lines, self.encodings.w_columns),))], lines
+
+    def like(self) -> Tensor:
+        """One of the node's outputs, or of their gradients."""
+        raise NotImplementedError
+
+    def copies(self, name: str, lines: Lines, columns: Stages) -> Copies:
+        """What this pass asks of a cast that makes these lines of a tensor."""
+        raise NotImplementedError
+
 
 class _Forward(_Pass):
-    def copies(self, name: str, rows: Lines, stages: Stages) -> Copies:
-        """The rows of a tensor, and what backward is given of its columns."""
-        columns = find_copy(self.made, f"{name}.columns", stages.stored)
-        return _copies(rows, columns, amax=self.made.get(f"{name}.amax"))
+    def like(self) -> Tensor:
+        return self.made[self.spec.outputs[0]]
 
-    def project(self, indices: Iterable[int], source: Cast, name: str, residual: Tensor | None = None) -> None:
+    def copies(self, name: str, lines: Lines, columns: Stages) -> Copies:
+        """The rows, and what backward is given of the columns."""
+        return _copies(
+            lines, find_copy(self.made, f"{name}.columns", columns.stored), amax=self.made.get(f"{name}.amax")
+        )
+
+    def project(self, indices: Sequence[int], source: Cast, name: str, residual: Tensor | None = None) -> None:
         """Multiply the rows of what `source` reads, which has no targets yet, by these projections' weights."""
-        encodings, products = self.encodings, list[tuple[list[Cast], Term]]()
+        encodings, products = self.encodings, list[tuple[list[Step], Term]]()
         rows = _room(source.x, encodings.x_rows, False)
         source = source._replace(targets=(self.copies(name, rows, encodings.x_columns),))
+        thin = [product for index in indices for product in self.adapters.of_input(index)]
         for index in indices:
-            weight, casts = self.tensors[name := f"{index}.weight"], []
-            w_rows: Lines | None = find_copy(self.tensors, f"{name}.rows", encodings.w_rows.stored)
-            if w_rows is None:
-                w_rows = _room(weight, encodings.w_rows, False)
-                casts.append(Cast(weight, (self.copies(name, w_rows, encodings.w_columns),)))
+            casts, w_rows = self.weight(index, encodings.w_rows, False)
             out, bias = self.made[f"{index}.y"], self.tensors.get(f"{index}.bias")
-            products.append((casts, (rows, w_rows, out, bias, residual)))
+            products.append((casts, (rows, w_rows, out, bias, residual, self.adapters.terms.get(index))))
         # A plain input follows its weight, since a scan starts at the end.
-        products[0][0].insert(1 if source.prologue is None else 0, source)
+        place = int(source.prologue is None and not thin and self.spec.format(indices[0]) is None)
+        products[0][0][place:place] = self.adapters.cast(source, thin) + self.adapters.finish()
         self.multiply(products, encodings.x_rows, encodings.w_rows)
 
 
@@ -114,13 +145,16 @@ def _norm_prologue(spec: Spec, tensors: Tensors, *sums: Tensor) -> tuple[Any, ..
 def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
     (spec, copied), x = options, tensors["x"]
     encodings, tokens = choose_encodings(device, spec.recipe), (math.prod(x.shape[:-1]),)
+    features = spec.features({name: tensor.shape for name, tensor in tensors.items()})
     made = {"rstd": empty(x, spec.norm.stats_shape(*tokens), torch.float32)} if spec.norm is not None else {}
     if spec.summed:
         made["total"] = empty(x, x.shape, x.dtype)
     for index in range(spec.projections):
         leading = x.shape[:-1] if index in spec.results else tokens
-        made[f"{index}.y"] = empty(x, (*leading, tensors[f"{index}.weight"].shape[0]), spec.dtype)
-    for name in copied:
+        made[f"{index}.y"] = empty(x, (*leading, features[index][0]), spec.dtype)
+        if f"{index}.low" in copied:
+            made[f"{index}.low"] = empty(x, (*tokens, padded_rank(tensors[f"{index}.B"].shape[1])), DTYPE)
+    for name in [name for name in copied if name not in made]:
         source, rows, columns = name.removesuffix(".amax"), encodings.x_rows.cast, encodings.x_columns.stored
         if source.endswith("weight"):
             rows, columns = encodings.w_rows.cast, encodings.w_columns.stored
@@ -138,7 +172,7 @@ def allocate_forward(device: Device, options: tuple[Spec, tuple[str, ...]], tens
 def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
     """`options` are the spec, and what `Spec.made` takes."""
     spec, made = options[0], allocate_forward(device, options, tensors)
-    listing = _Forward(device, spec, tensors, made, spec.dtype)
+    listing = _Forward(device, spec, tensors, made, spec.features({name: x.shape for name, x in tensors.items()}))
     x = as_matrix(tensors["x"])
     sums = (as_matrix(tensors["addend"]), as_matrix(made["total"])) if spec.summed else ()
     listing.project(spec.readers, Cast(x, (), *_norm_prologue(spec, tensors | made, *sums)), "x")
@@ -160,14 +194,19 @@ def allocate_backward(device: Device, options: tuple[Spec, Gradients], tensors: 
     shapes = {"x": (*dy.shape[:-1], features[0][1]), "norm.weight": features[0][1:], "norm.bias": features[0][1:]}
     for index, shape in enumerate(features):
         shapes |= {f"{index}.weight": shape, f"{index}.bias": shape[:1]}
+        if (b := tensors.get(f"{index}.B")) is not None:
+            shapes |= {f"{index}.A": (b.shape[1], shape[1]), f"{index}.B": b.shape}
     return {name: empty(dy, shapes[name], dtype) for name, dtype in dtypes}
 
 
 class _Backward(_Pass):
-    def __init__(self, device: Device, spec: Spec, tensors: Tensors, grads: Tensors) -> None:
-        super().__init__(device, spec, tensors, grads, _any_dy(tensors).dtype)
+    def __init__(self, device: Device, spec: Spec, tensors: Tensors, grads: Tensors, features: Features) -> None:
+        super().__init__(device, spec, tensors, grads, features)
         self.dy_rows: dict[int, Lines] = {}
         self.dy_columns: dict[int, Lines] = {}
+
+    def like(self) -> Tensor:
+        return _any_dy(self.tensors)
 
     def dy_copies(self, index: int, like: Tensor) -> Copies:
         if self.spec.passes_on(index, self.made):
@@ -180,52 +219,64 @@ class _Backward(_Pass):
     def cast_dys(self, indices: Iterable[int]) -> None:
         for index in indices:
             dy = as_matrix(self.tensors[f"{index}.dy"])
-            self.steps.append(Cast(dy, (self.dy_copies(index, dy),)))
+            self.steps += self.adapters.cast(Cast(dy, (self.dy_copies(index, dy),)), self.adapters.of_dy(index))
+        self.steps += self.adapters.finish()
 
-    def amax(self, name: str) -> Tensor | None:
-        """A hook may have changed its stride."""
+    def copies(self, name: str, lines: Lines | None, columns: Stages) -> Copies:
+        """The columns, by any amax that forward has found. A hook may have changed the stride of that."""
         amax = self.tensors.get(f"{name}.amax")
-        return None if amax is None else amax.contiguous()
+        return _copies(None, lines, amax=None if amax is None else amax.contiguous())
 
-    def columns(self, name: str, stages: Stages, *prologue: Any) -> tuple[list[Cast], Lines]:
-        """The column copy that was saved; or a cast, and the one that it makes."""
-        if (saved := find_copy(self.tensors, f"{name}.columns", stages.stored)) is not None:
-            return [], saved
-        matrix = as_matrix(self.tensors[name])
-        columns = _room(matrix, stages, True)
-        return [Cast(matrix, (_copies(None, columns, amax=self.amax(name)),), *prologue)], columns
+    def cast_input(self, indices: Sequence[int]) -> Lines | None:
+        """The column copy of X, if some weight is trained. The adapters' dA come from the same matrix."""
+        stages, thin = self.encodings.x_columns, [each for i in indices for each in self.adapters.of_saved_input(i)]
+        saved, trains = find_copy(self.tensors, "x.columns", stages.stored), self.spec.trains_reader(self.made)
+        if not thin and (saved is not None or not trains):
+            return saved if trains else None
+        x = as_matrix(self.tensors["x"])
+        made = _room(x, stages, True) if trains and saved is None else None
+        copies = Copies() if made is None else self.copies("x", made, stages)
+        self.steps += self.adapters.cast(Cast(x, (copies,), *_norm_prologue(self.spec, self.tensors)), thin)
+        return saved if made is None and trains else made
 
-    def input_grads(self, outs: dict[int, Tensor]) -> None:
-        weights = {index: self.columns(f"{index}.weight", self.encodings.w_columns) for index in outs}
-        products = [(casts, (self.dy_rows[i], columns, outs[i], None, None)) for i, (casts, columns) in weights.items()]
+    def input_grad(self, index: int, out: Tensor) -> tuple[list[Step], Term]:
+        casts, columns = self.weight(index, self.encodings.w_columns, True)
+        return casts, (self.dy_rows[index], columns, out, None, None, self.adapters.terms.get(index))
+
+    def input_grads(self, products: Sequence[tuple[list[Step], Term]]) -> None:
         self.multiply(products, self.encodings.dy_rows, self.encodings.w_columns)
 
-    def cast_input_grad(self, index: int, out: Tensor, cast: Cast) -> None:
-        """A gradient that only `cast` reads. It is not written if its product can make the cast."""
-        (casts, columns), rows = self.columns(f"{index}.weight", self.encodings.w_columns), self.dy_rows[index]
+    def cast_input_grad(self, index: int, out: Tensor, cast: Cast, thin: Sequence[Sequence[Thin]]) -> None:
+        """A gradient that only `cast` and thin products read. It is not written if its product can make the cast."""
+        casts, (rows, columns, *_, term) = product = self.input_grad(index, out)
         assert isinstance(rows, Operand) and isinstance(columns, Operand)
-        if (fused := in_epilogue(self.device, Product(rows, columns, out), cast)) is not None:
+        is_plain = term is None and not any(thin)
+        if is_plain and (fused := in_epilogue(self.device, Product(rows, columns, out), cast)) is not None:
             self.steps += [*casts, *fused]
         else:
-            self.multiply([(casts, (rows, columns, out, None, None))], self.encodings.dy_rows, self.encodings.w_columns)
-            self.steps.append(cast)
+            self.input_grads([product])
+            self.steps += self.adapters.cast(cast, *thin) + self.adapters.finish()
 
     def weight_grads(self, indices: Iterable[int], inputs: Lines) -> None:
         trained = [index for index in indices if index in self.dy_columns]
-        terms = [(self.dy_columns[index], inputs, self.made[f"{index}.weight"], None, None) for index in trained]
+        terms = [(self.dy_columns[i], inputs, self.made[f"{i}.weight"], None, None, None) for i in trained]
         self.multiply([([], term) for term in terms], self.encodings.dy_columns, self.encodings.x_columns)
 
     def through_activation(self) -> None:
         """The last projection's gradients, and the copies of the others' dY."""
-        spec, gate, down = self.spec, self.tensors["0.y"], self.spec.results[0]
+        spec, adapters, down = self.spec, self.adapters, self.spec.results[0]
         self.cast_dys(spec.results)
-        hidden = _room(gate, self.encodings.x_columns, True) if down in self.dy_columns else None
-        result, up = _copies(None, hidden, amax=self.amax("hidden")), self.tensors.get("1.y")
+        if not spec.reads_hidden(self.made):
+            return
+        gate, up, stages = self.tensors["0.y"], self.tensors.get("1.y"), self.encodings.x_columns
+        hidden = _room(gate, stages, True) if down in self.dy_columns else None
+        result, thin = self.copies("hidden", hidden, stages), [adapters.of_saved_input(down)]
         if down not in self.dy_rows:
-            self.steps.append(Cast(gate, (result,), spec.activation, (up, None)))
+            self.steps += adapters.cast(Cast(gate, (result,), spec.activation, (up, None)), *thin)
         else:
             dhidden, grads = empty(gate, gate.shape, spec.dtype), [self.dy_copies(i, gate) for i in spec.readers]
-            self.cast_input_grad(down, dhidden, Cast(gate, (result, *grads), spec.activation, (up, dhidden)))
+            thin += [adapters.of_dy(index) for index in spec.readers]
+            self.cast_input_grad(down, dhidden, Cast(gate, (result, *grads), spec.activation, (up, dhidden)), thin)
         if hidden is not None:
             self.weight_grads(spec.results, hidden)
 
@@ -234,23 +285,21 @@ class _Backward(_Pass):
         dtotal = self.tensors.get("dtotal")
         if self.spec.residual != "added":
             return dtotal
-        dy = _any_dy(self.tensors)
+        dy = self.like()
         if dtotal is None:
             return dy
         self.steps.append(partial(compute, _add, dy, dtotal, both := empty(dy, dy.shape, dy.dtype)))
         return both
 
-    def through_readers(self, indices: Sequence[int], shape: tuple[int, int]) -> None:
+    def through_readers(self, indices: Sequence[int]) -> None:
         """The gradients of the input, of any norm and of these projections, whose dY has been cast."""
-        norm, tensors, grads, like = self.spec.norm, self.tensors, self.made, _any_dy(self.tensors)
-        prologue, trains = _norm_prologue(self.spec, tensors), self.spec.trains_reader(grads)
-        casts, inputs = self.columns("x", self.encodings.x_columns, *prologue) if trains else ([], None)
-        self.steps += casts
+        norm, tensors, grads, like = self.spec.norm, self.tensors, self.made, self.like()
+        shape, inputs = (self.tokens, self.features[0][1]), self.cast_input(indices)
         if self.spec.passes_on(0, grads):
             parts = {index: empty(like, shape, grads["x"].dtype if norm is None else norm.dtype) for index in indices}
             if norm is None:
                 parts[indices[-1]] = grads["x"].reshape(shape)
-            self.input_grads(parts)
+            self.input_grads([self.input_grad(index, part) for index, part in parts.items()])
             total, *more = reversed(parts.values())  # the order in which autograd would add up separate layers
             if norm is None:
                 self.steps += [partial(compute, Tensor.add_, total, part) for part in more]
@@ -269,14 +318,14 @@ def backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) 
     """From what was saved and the dY of some results. The parameters of a result that has none get no gradient."""
     spec, grads = options[0], allocate_backward(device, options, tensors)
     tensors = tensors | {"x": tensors["total"]} if spec.summed else tensors
-    listing, readers = _Backward(device, spec, tensors, grads), list(spec.readers)
+    listing, readers = _Backward(device, spec, tensors, grads, options[1].features), list(spec.readers)
     if spec.activation is None:
         readers = [index for index in readers if f"{index}.dy" in tensors]
         listing.cast_dys(readers)
     else:
         listing.through_activation()
-    listing.through_readers(readers, (math.prod(_any_dy(tensors).shape[:-1]), options[1].features[0][1]))
-    run_steps(device, listing.steps)
+    listing.through_readers(readers)
+    run_steps(device, listing.steps + listing.adapters.finish())
     return grads
 
 

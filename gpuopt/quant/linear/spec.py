@@ -6,25 +6,39 @@
     0.weight, 0.bias, 0.seed      the first projection's parameters, and the seed that rounds its dY
     0.y, 0.dy                     its output, and the gradient of that
     x.columns, 0.weight.rows      a quantized copy's codes. Its scales are x.columns.scale
+    0.weight.codes                with 0.weight.scales and any 0.weight.factor, a frozen weight. 0.weight is then absent
+    0.A, 0.B, 0.low               an adapter's factors, and its product of the input by A
+    dropout.seed                  of all the adapters' masks
     x.amax, 0.weight.amax         each column's amax, where backward makes the column copy. That of x follows any norm
     hidden.amax                   the same of any activation's result
 
 A gradient has the name of its tensor.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.recipe import Recipe
+from gpuopt.quant.weight import FROZEN_PARTS
+
+Features = tuple[tuple[int, int], ...]  # each weight's shape
+
+
+class Scaling(NamedTuple):
+    """Of an adapter, which adds scale * dropout(x) A^T B^T to its projection's output."""
+
+    scale: float
+    dropout: float = 0.0  # less than 1
+    shares_mask: bool = False  # with the projection before it, which is the other half of one layer
 
 
 class Spec(NamedTuple):
     """With an activation, the last projection reads it. It is taken of the first one's output, times any second one's.
 
-    Only a lone projection with no norm may leave a product in high precision.
+    Only a lone projection with no norm and no adapter may leave a product in high precision.
     """
 
     recipe: Recipe
@@ -34,6 +48,19 @@ class Spec(NamedTuple):
     activation: str | None = None
     residual: str | None = None  # the norm's input is "passed" on as a result, or "added" to an MLP's
     summed: bool = False  # there is an addend. The total is then a result in any case
+    formats: tuple[str | None, ...] = ()  # of each projection's weight if that is frozen, unless none is
+    adapters: tuple[Scaling | None, ...] = ()  # likewise
+
+    def format(self, index: int) -> str | None:
+        return self.formats[index] if self.formats else None
+
+    def adapter(self, index: int) -> Scaling | None:
+        return self.adapters[index] if self.adapters else None
+
+    def features(self, shapes: Mapping[str, Sequence[int]]) -> Features:
+        """Each weight's shape, given those of forward's inputs."""
+        outs = [shapes[f"{i}.weight.codes" if self.format(i) else f"{i}.weight"][0] for i in range(self.projections)]
+        return tuple([(out, shapes["x"][-1] if i in self.readers else outs[0]) for i, out in enumerate(outs)])
 
     @property
     def outputs(self) -> list[str]:
@@ -58,20 +85,26 @@ class Spec(NamedTuple):
         """Whether a projection's input has a gradient, if these tensors need theirs."""
         if "x" in needs or "norm.weight" in needs or "norm.bias" in needs:
             return True
-        return index not in self.readers and any([f"{i}.weight" in needs or f"{i}.bias" in needs for i in self.readers])
+        return index not in self.readers and any([self.trains_reader(needs, n) for n in ("weight", "bias", "A", "B")])
 
-    def trains_reader(self, needs: Collection[str]) -> bool:
-        return any([f"{index}.weight" in needs for index in self.readers])
+    def trains_reader(self, needs: Collection[str], parameter: str = "weight") -> bool:
+        return any([f"{index}.{parameter}" in needs for index in self.readers])
+
+    def reads_hidden(self, needs: Collection[str]) -> bool:
+        """Whether backward goes through an activation, or needs its result."""
+        last = self.projections - 1
+        is_read = self.passes_on(last, needs) or f"{last}.weight" in needs or f"{last}.A" in needs
+        return self.activation is not None and is_read
 
     def made(self, copied: Collection[str]) -> list[str]:
         """What forward returns: the results, then what backward needs.
 
-        `copied` names the tensors that it makes a column copy of, and each amax that it writes.
+        `copied` names the tensors that it makes a column copy of, and each amax and low that it writes.
         """
         names = self.outputs[: len(self.results) + self.summed] + [f"{index}.y" for index in range(self.results.start)]
         names += [] if self.norm is None else ["rstd"]
         for name in copied:
-            names += [name] if name.endswith(".amax") else [f"{name}.columns", f"{name}.columns.scale"]
+            names += [name] if name.endswith((".amax", ".low")) else [f"{name}.columns", f"{name}.columns.scale"]
         return names
 
     def saved(self, present: Collection[str], needs: Collection[str]) -> list[str]:
@@ -80,12 +113,17 @@ class Spec(NamedTuple):
         def columns(name: str) -> list[str]:
             return [f"{name}.columns", f"{name}.columns.scale"] if f"{name}.columns" in present else [name]
 
-        normed = ["total" if self.summed else "x", "norm.weight", "norm.bias", "rstd"]
-        names = normed if self.norm is not None else columns("x") * self.trains_reader(needs)
-        names += [f"{index}.y" for index in range(self.results.start)]
+        names = columns("x") * self.trains_reader(needs) + ["x"] * self.trains_reader(needs, "A")
+        if self.norm is not None and (names or self.passes_on(0, needs)):
+            names = ["total" if self.summed else "x", "norm.weight", "norm.bias", "rstd"]
+        names += [f"{index}.y" for index in range(self.results.start)] * self.reads_hidden(needs)
         for index in range(self.projections):
-            names += columns(f"{index}.weight") * self.passes_on(index, needs) + [f"{index}.seed"]
-        return [name for name in names if name in present] + [name for name in present if name.endswith(".amax")]
+            weight, passes_on = f"{index}.weight", self.passes_on(index, needs)
+            names += [*columns(weight), *[f"{weight}.{part}" for part in FROZEN_PARTS], f"{index}.A"] * passes_on
+            names += [f"{index}.B"] * (passes_on or f"{index}.A" in needs or f"{index}.B" in needs)
+            names += [f"{index}.low", f"{index}.seed"]
+        names += ["dropout.seed", *[name for name in present if name.endswith(".amax")]]
+        return [name for name in dict.fromkeys(names) if name in present]
 
 
 def needed(inputs: dict[str, torch.Tensor]) -> dict[str, torch.dtype]:
@@ -97,5 +135,5 @@ def needed(inputs: dict[str, torch.Tensor]) -> dict[str, torch.dtype]:
 class Gradients(NamedTuple):
     """What a backward makes."""
 
-    features: tuple[tuple[int, ...], ...]  # each weight's shape
+    features: Features
     dtypes: tuple[tuple[str, torch.dtype], ...]  # the name and the dtype of each gradient

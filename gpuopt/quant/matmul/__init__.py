@@ -22,8 +22,8 @@ def can_share(device: Device, encoding: Encoding | None) -> bool:
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
     """Write one product, or several that `can_share`, accumulating in float32. On a GPU this is a part of a plan."""
-    a, b, out, bias, residual = products[0]
-    if a.encoding.decoded:
+    a, b, out, bias, residual, low_rank = products[0]
+    if a.encoding.decoded and low_rank is None:
         multiply(
             device, a.data, b.data.t(), out, bias, factors=(a.scale, b.scale) if a.encoding.header else (None, None)
         )

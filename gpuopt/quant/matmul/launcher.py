@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from gpuopt.ops.matmul.config import MatmulConfig, Schedule, choose_matmul
+from gpuopt.ops.matmul.config import SIXTEEN_BIT, MatmulConfig, Schedule, choose_matmul
 from gpuopt.ops.matmul.kernels import tiled_matmul_kernel
 from gpuopt.ops.matmul.launcher import plan_finish
 from gpuopt.quant.formats import FLOAT
@@ -27,6 +27,7 @@ FOLDED = (
 )
 BLOCK_FP8 = (replace(FOLDED[0], tile_k=128, stages=4), *FOLDED[1:])  # a step is a block
 _BLOCK_SCALED = (_config(False, 128, 128, 128, stages=3, warps=8, rate=1.75),)
+_DECODED = tuple(config for config in SIXTEEN_BIT if not (config.gluon or config.tma))  # with a low-rank term
 _MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
 
 
@@ -39,6 +40,7 @@ def fits_tma(product: Product) -> bool:
 def choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
     encoding = products[0].b.encoding
     configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
+    configs = _DECODED if encoding.decoded else configs
     sizes, fits = [(1, *product.sizes) for product in products], all(map(fits_tma, products))
     return choose_matmul(device, sizes, configs, fits, fits)
 
@@ -62,7 +64,7 @@ def _hopper(
     staged = (256 if folded else 128) // products[0].out.itemsize  # what shared memory is left for
     described: list[tuple[Tensor | None, Describer | None]] = []
     for product in products:
-        (a, b, out, bias, residual), (M, N, K) = product, product.sizes
+        (a, b, out, bias, residual, _), (M, N, K) = product, product.sizes
         described += describe_operands(config, product)
         described.append((out, Describer(out.dtype, (M, N), (N, 1), (64, staged), True)))
     described += [(None, None)] * (3 * _MOST_PRODUCTS - len(described))
@@ -75,23 +77,31 @@ def _hopper(
     scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units)
     shared = None if folded else b.encoding.format.lines
     constants = dict(config.constants(), PRODUCTS=len(products), SHARED=shared, LOCAL=a.encoding.local)
+    terms, some = None, next((product.low_rank for product in products if product.low_rank), None)
+    if some is not None:  # a product that has none is given another's, of which it reads nothing
+        terms = tuple(tuple(product.low_rank or some) for product in products)
+        adapted = sum(1 << index for index, product in enumerate(products) if product.low_rank)
+        constants.update(RANK=some.left.shape[1], ADAPTED=adapted)
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
     biases = None if bias is None else tuple(product.bias for product in products)
-    launch(*tensors, scales, biases, partial_sums)
+    launch(*tensors, scales, biases, terms, partial_sums)
 
 
 def _plain(
     device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
 ) -> None:
-    ((a, b, out, bias, residual),), (M, N, K) = products, products[0].sizes
-    assert a.scale is not None and b.scale is not None
-    is_fp8 = b.encoding.folded or a.encoding.format.scale is FLOAT
+    ((a, b, out, bias, residual, low_rank),), (M, N, K) = products, products[0].sizes
+    decoded = a.encoding.decoded
+    is_fp8 = not decoded and (b.encoding.folded or a.encoding.format.scale is FLOAT)
     codes = [x.data.view(x.encoding.format.element.dtype) if is_fp8 and device.has_fp8 else x.data for x in (a, b)]
     scales: tuple[Tensor | None, ...] = (None, None, a.scale, b.scale)  # the epilogue's, then the steps'
-    if b.encoding.folded:
+    if decoded:
+        scales = (a.scale, b.scale, None, None) if a.encoding.header else (None,) * 4
+    elif b.encoding.folded:
         scales = (None, b.scale, a.scale, None) if a.encoding.local else (a.scale, b.scale, None, None)
     elif a.encoding.header:
+        assert a.scale is not None and b.scale is not None
         scales = (tensor_scale(a.scale), tensor_scale(b.scale), a.scale, b.scale)
     # Triton merges `total += dot(...)` into the dot unless this is set. Hopper sets it by default.
     imprecise = None if device.capability == 90 or not device.has_fp8 else config.tile_k
@@ -99,19 +109,21 @@ def _plain(
         config.constants(),
         A_AXIS=0 if a.encoding.folded else None,
         B_AXIS=1 if b.encoding.folded else None,
-        STEP=kernels.fp8_step if is_fp8 else kernels.block_scaled_step,
+        STEP=None if decoded else kernels.fp8_step if is_fp8 else kernels.block_scaled_step,
         OPERANDS=kernels.Operands(a.encoding, b.encoding, imprecise),
+        RANK=0 if low_rank is None else low_rank.left.shape[1],
     )
     scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, (K, 1, 0), (1, K, 0))
     launch = Launch(tiled_matmul_kernel, schedule.units, scalars, constants)
-    launch(*codes, out, None, bias, residual, partial_sums, *scales)
+    launch(*codes, out, None, bias, residual, partial_sums, *scales, low_rank and tuple(low_rank))
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
-    """Products that Hopper's kernel takes share a launch if they are alike in their dtypes."""
+    """Products that Hopper's kernel takes share a launch if they are alike in their dtypes and low-rank terms."""
     products = [x if x.bias is None else x._replace(bias=x.bias.contiguous()) for x in products]
     config, schedule = choose(device, products)
     alike = len({dtypes_of(product.out, product.bias) for product in products}) == 1
+    alike &= len({(term.left.shape[1], term.mask is None) for *_, term in products if term is not None}) <= 1
     if len(products) > (_MOST_PRODUCTS if alike and config.gluon else 1):
         for product in products:
             matmul(device, [product])

@@ -1,6 +1,6 @@
 """The FP8 matmul that stores its result: out = a b^T, scaled, plus the bias, for up to three products.
 
-A lone product may be added to a residual.
+Each may have a low-rank term, and a lone product may be added to a residual.
 
 It is persistent, and the products' tiles make one list, so that together they fill their waves.
 """
@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from gpuopt.ops.matmul.epilogue import add_bias, apply_factors, load_term
 from gpuopt.ops.matmul.schedule import corner, extent
+from gpuopt.quant.matmul.hopper import low_rank
 from gpuopt.quant.matmul.hopper.loop import (
     HALF_M,
     HALF_N,
@@ -27,7 +28,8 @@ from gpuopt.runtime.ring import await_slot, make_buffers
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-Epilogue: TypeAlias = gl.tuple  # each product's scales; each one's bias; the residual and its barrier; the staging
+# Each product's scales; each one's bias; `low_rank.Terms`; the residual and its barrier; the staging.
+Epilogue: TypeAlias = gl.tuple
 
 
 @jit
@@ -94,7 +96,7 @@ def _store(
 
     The left SIDE and the right take turns, which gives the phase of the residual's barrier.
     """
-    scales, biases, residual, loaded, staging = epilogue
+    scales, biases, terms, residual, loaded, staging = epilogue
     WIDTH: gl.constexpr = staging.shape[2]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
     unit, which, row, column = where
@@ -107,10 +109,19 @@ def _store(
             _fetch(residual, [row, first], loaded, staging)
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        if terms[0] is not None:
+            is_added = (terms[2] >> which) & 1 != 0
+            if SPLIT:
+                is_added &= unit - work[1] < work[2]
+            term = _pick(terms[0], which)
+            place = (row, first, gl.where(is_added, M, 0), gl.where(is_added, N, 0))
+            early = low_rank.fetch(term, place, 0, terms[1], WIDTH)
         if scales is not None:
             a_scale, b_scale = _pick(scales, which)
             a_factor = 1.0 if LOCAL else load_term(a_scale, rows, M, 0)
             piece = apply_factors(piece, a_factor, load_term(b_scale, columns, N, 1))
+        if terms[0] is not None:
+            piece = low_rank.add(piece, early, term, place, terms[1])
         if SPLIT:
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
@@ -183,6 +194,7 @@ def hopper_fp8_kernel(
     residual: Descriptor,
     scales: gl.tuple,
     biases: gl.tuple,
+    terms: gl.tuple,
     partial_sums: gl.tensor,
     whole: gl.tensor,
     tail: gl.tensor,
@@ -192,21 +204,25 @@ def hopper_fp8_kernel(
     PRODUCTS: gl.constexpr,
     SHARED: gl.constexpr,
     LOCAL: gl.constexpr,
+    RANK: gl.constexpr = 0,
+    ADAPTED: gl.constexpr = 0,
 ) -> None:
     """Read FP8 operands and their scales; write whole tiles, and the tail's partial sums.
 
     If there is a tail, `whole` is full waves.
     Block FP8 is one product, with [blocks, lines] scales, of which SHARED lines of b have one.
+    ADAPTED has a bit for each product to which its low-rank term is added.
     """
     products = ((a0, b0, out0), (a1, b1, out1), (a2, b2, out2))[:PRODUCTS]
     feed = make_feed(a0, b0, (a_blocks, b_blocks), STAGES)
     top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
     top_loaded, bottom_loaded = _make_barrier(), _make_barrier()
     work = (products, whole, tail, share, units, partial_sums)
+    shared = (scales, biases, (terms, RANK, ADAPTED), residual)
     gl.warp_specialize(
         [
-            (_multiply, (work, feed, (scales, biases, residual, top_loaded, top_out), 0, SHARED, LOCAL)),
-            (_multiply, (work, feed, (scales, biases, residual, bottom_loaded, bottom_out), HALF_M, SHARED, LOCAL)),
+            (_multiply, (work, feed, shared + (top_loaded, top_out), 0, SHARED, LOCAL)),
+            (_multiply, (work, feed, shared + (bottom_loaded, bottom_out), HALF_M, SHARED, LOCAL)),
             (_load, (work, (a_blocks, b_blocks), feed)),
         ],
         [4, 1],

@@ -1,0 +1,66 @@
+"""Adding a `LowRank` to a warpgroup's totals, as Gluon device functions.
+
+Shared memory is full, so the factors go from the cache to registers, and are multiplied by Ampere's instruction. That
+holds its result as Hopper's does. A `place` is the first row and column of the totals, and the sizes of the term.
+"""
+
+from typing import TypeAlias
+
+import triton
+
+from gpuopt.runtime.gluon import gl, jit, mma_v2
+from gpuopt.runtime.warpgroup import join_columns, mma_layout, split_columns
+
+Terms: TypeAlias = gl.tuple  # each product's term, their rank, and a bit for each product that has one
+
+_STEP = gl.constexpr(16)  # of the rank
+_WORD = gl.constexpr(32)  # columns that are multiplied at once, which share a word of a mask
+
+
+@triton.constexpr_function
+def _layout(operand: int | None = None) -> gl.NVMMADistributedLayout | gl.DotOperandLayout:
+    """A thread has four adjacent ranks of each operand, which are one load."""
+    result = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    return result if operand is None else gl.DotOperandLayout(operand, result, 4)
+
+
+@jit
+def fetch(term: gl.tuple, place: gl.tuple, start: gl.tensor, RANK: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """A step of the left factor; that of the right for each word of columns; and any words of the mask."""
+    left, right, mask = term
+    row, column, M, N = place
+    rows = (row + gl.arange(0, 64, gl.SliceLayout(1, _layout(0))))[:, None]
+    ranks = (start + gl.arange(0, _STEP, gl.SliceLayout(0, _layout(0))))[None, :]
+    x = gl.load(left + rows.to(gl.int64) * RANK + ranks, rows < M, 0.0)
+    ys, words = (), ()  # type: tuple[gl.tuple, gl.tuple]
+    ranks = (start + gl.arange(0, _STEP, gl.SliceLayout(1, _layout(1))))[:, None]
+    for n in gl.static_range(WIDTH // _WORD):
+        columns = (column + n * _WORD + gl.arange(0, _WORD, gl.SliceLayout(0, _layout(1))))[None, :]
+        ys += (gl.load(right + columns.to(gl.int64) * RANK + ranks, columns < N, 0.0),)
+        if mask is not None:
+            lines, word, across = row + gl.arange(0, 64, gl.SliceLayout(1, _layout())), (column >> 5) + n, (N + 31) >> 5
+            words += (gl.load(mask + lines.to(gl.int64) * across + word, (lines < M) & (word < across), 0),)
+    return x, ys, words
+
+
+@jit
+def _add_step(total: gl.tensor, fetched: gl.tuple) -> gl.tensor:
+    x, ys, words = fetched
+    pieces, results = split_columns(total, _WORD), ()  # type: tuple[gl.tuple, gl.tuple]
+    for n in gl.static_range(len(ys)):
+        piece = gl.convert_layout(pieces[n], _layout(), assert_trivial=True)
+        result = mma_v2(x, ys[n], piece)
+        if len(words) > 0:
+            bits = 1 << gl.arange(0, _WORD, gl.SliceLayout(0, _layout()))
+            result = gl.where(words[n][:, None] & bits[None, :] != 0, result, piece)
+        results += (gl.convert_layout(result, mma_layout(_WORD), assert_trivial=True),)
+    return join_columns(results)
+
+
+@jit
+def add(total: gl.tensor, first: gl.tuple, term: gl.tuple, place: gl.tuple, RANK: gl.constexpr) -> gl.tensor:
+    """`first` is what `fetch` gave for the first step."""
+    total = _add_step(total, first)
+    for start in range(_STEP, RANK, _STEP):
+        total = _add_step(total, fetch(term, place, gl.multiple_of(start, _STEP), RANK, total.shape[1]))
+    return total
