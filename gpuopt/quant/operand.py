@@ -80,6 +80,11 @@ class LowRank(NamedTuple):
     right: torch.Tensor
     mask: torch.Tensor | None = None
 
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """For a kernel, which cannot ask whether a tuple is None if it holds one."""
+        return tuple([tensor for tensor in self if tensor is not None])
+
 
 class Product(NamedTuple):
     """out = a b^T + bias + a low-rank term. Any `residual` is added once that has been rounded.

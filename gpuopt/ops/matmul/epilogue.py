@@ -51,7 +51,7 @@ def add_low_rank(
     total: tl.tensor, term: tl.tuple, where: tl.tuple, M: tl.tensor, N: tl.tensor, RANK: tl.constexpr
 ) -> tl.tensor:
     """`where` is the tile's rows, its columns and the first of those."""
-    left, right, mask = term
+    left, right, mask = term[0], term[1], term[2] if len(term) > 2 else None
     rows, columns, column = where
     for start in tl.range(0, RANK, 16, num_stages=1):
         ranks = start + tl.arange(0, 16)

@@ -1,6 +1,5 @@
 """`frozen_linear`: checking the input and settling its dtype."""
 
-
 import torch
 
 from gpuopt.quant.bitnet.function import round_tokens

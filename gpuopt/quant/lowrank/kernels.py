@@ -77,7 +77,7 @@ def thin_kernel(
     i, j = tile_at(tl.program_id(0) // chunks, width, WIDTH)
     columns, ranks = span(j, WIDTH), chunk * RANKS + tl.arange(0, RANKS)
     factors, totals = (), ()  # type: tuple[tl.tuple, tl.tuple]
-    for n in tl.static_range(len(products)):
+    for n in tl.static_range(len(layouts)):
         factors += (0.0 if _product(JOB, n, 1) else _load_factor(products[n][0], layouts[n], columns, width, ranks),)
         totals += (tl.zeros((WIDTH, RANKS), tl.float32),)
 
@@ -85,11 +85,11 @@ def thin_kernel(
         band = i.to(tl.int64) * turns + turn
         rows, summed = span(band, HEIGHT), ()  # type: tuple[tl.tensor, tl.tuple]
         tiles = read_tiles(sources, rows, columns, matrix, JOB, False)
-        for n in tl.static_range(len(copies)):
+        for n in tl.static_range(len(JOB.encodings)):
             if copies[n][0] is not None:  # a count of no lines keeps the other programs from writing
                 where = (band, j, tl.where(chunk == 0, height, 0), width)
                 store_copy(tiles[n], copies[n], where, sizes[1].to(tl.int64) - 16, encoding_of(JOB, n, 0), False, JOB)
-        for n in tl.static_range(len(products)):
+        for n in tl.static_range(len(layouts)):
             factor, mask, parts = products[n]
             tile = apply_mask(tiles[_product(JOB, n, 0)].to(tl.bfloat16), mask, rows, j * WIDTH, height, width)
             if _product(JOB, n, 1):
@@ -99,7 +99,7 @@ def thin_kernel(
                 summed += (totals[n],)
         totals = summed
 
-    for n in tl.static_range(len(products)):
+    for n in tl.static_range(len(layouts)):
         if _product(JOB, n, 1):
             _store_part(totals[n], products[n][2], i, (columns, ranks), width, layouts[n][3])
 
@@ -112,11 +112,11 @@ def _add_up(tensors: tl.tuple, sizes: tl.tuple, DEPTH: tl.constexpr, HEIGHT: tl.
     if (index >= 0) & (index < sizes[1] >> 4):
         i, j = tile_at(index, sizes[5], WIDTH)
         rows, columns = span(i, HEIGHT), j * WIDTH + tl.arange(0, WIDTH)
-        parts += offsets(rows, columns, sizes[6], sizes[7])[None]
+        top = parts + offsets(rows, columns, sizes[6], sizes[7])[None]
         present, total = inside(rows, columns, lines, sizes[4])[None], tl.zeros((DEPTH, HEIGHT, WIDTH), tl.float32)
         for first in range(0, count, DEPTH):
             which = (first + tl.arange(0, DEPTH))[:, None, None]
-            total += tl.load(parts + which * lines * sizes[6], present & (which < count), 0.0).to(tl.float32)
+            total += tl.load(top + which * lines * sizes[6], present & (which < count), 0.0).to(tl.float32)
         places = offsets(rows, columns, sizes[8], sizes[9])
         tl.store(out + places, tl.sum(total, 0) * sizes[10], inside(rows, columns, lines, sizes[5]))
 

@@ -79,7 +79,7 @@ def _hopper(
     constants = dict(config.constants(), PRODUCTS=len(products), SHARED=shared, LOCAL=a.encoding.local)
     terms, some = None, next((product.low_rank for product in products if product.low_rank), None)
     if some is not None:  # a product that has none is given another's, of which it reads nothing
-        terms = tuple(tuple(product.low_rank or some) for product in products)
+        terms = tuple((product.low_rank or some).tensors for product in products)
         adapted = sum(1 << index for index, product in enumerate(products) if product.low_rank)
         constants.update(RANK=some.left.shape[1], ADAPTED=adapted)
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
@@ -115,7 +115,7 @@ def _plain(
     )
     scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, (K, 1, 0), (1, K, 0))
     launch = Launch(tiled_matmul_kernel, schedule.units, scalars, constants)
-    launch(*codes, out, None, bias, residual, partial_sums, *scales, low_rank and tuple(low_rank))
+    launch(*codes, out, None, bias, residual, partial_sums, *scales, low_rank and low_rank.tensors)
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:

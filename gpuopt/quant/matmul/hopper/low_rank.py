@@ -4,14 +4,10 @@ Shared memory is full, so the factors go from the cache to registers, and are mu
 holds its result as Hopper's does. A `place` is the first row and column of the totals, and the sizes of the term.
 """
 
-from typing import TypeAlias
-
 import triton
 
 from gpuopt.runtime.gluon import gl, jit, mma_v2
 from gpuopt.runtime.warpgroup import join_columns, mma_layout, split_columns
-
-Terms: TypeAlias = gl.tuple  # each product's term, their rank, and a bit for each product that has one
 
 _STEP = gl.constexpr(16)  # of the rank
 _WORD = gl.constexpr(32)  # columns that are multiplied at once, which share a word of a mask
@@ -27,7 +23,7 @@ def _layout(operand: int | None = None) -> gl.NVMMADistributedLayout | gl.DotOpe
 @jit
 def fetch(term: gl.tuple, place: gl.tuple, start: gl.tensor, RANK: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     """A step of the left factor; that of the right for each word of columns; and any words of the mask."""
-    left, right, mask = term
+    left, right = term[:2]
     row, column, M, N = place
     rows = (row + gl.arange(0, 64, gl.SliceLayout(1, _layout(0))))[:, None]
     ranks = (start + gl.arange(0, _STEP, gl.SliceLayout(0, _layout(0))))[None, :]
@@ -37,9 +33,9 @@ def fetch(term: gl.tuple, place: gl.tuple, start: gl.tensor, RANK: gl.constexpr,
     for n in gl.static_range(WIDTH // _WORD):
         columns = (column + n * _WORD + gl.arange(0, _WORD, gl.SliceLayout(0, _layout(1))))[None, :]
         ys += (gl.load(right + columns.to(gl.int64) * RANK + ranks, columns < N, 0.0),)
-        if mask is not None:
+        if len(term) > 2:
             lines, word, across = row + gl.arange(0, 64, gl.SliceLayout(1, _layout())), (column >> 5) + n, (N + 31) >> 5
-            words += (gl.load(mask + lines.to(gl.int64) * across + word, (lines < M) & (word < across), 0),)
+            words += (gl.load(term[2] + lines.to(gl.int64) * across + word, (lines < M) & (word < across), 0),)
     return x, ys, words
 
 

@@ -28,7 +28,8 @@ from gpuopt.runtime.ring import await_slot, make_buffers
 from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
 
 Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
-# Each product's scales; each one's bias; `low_rank.Terms`; the residual and its barrier; the staging.
+# Each product's scales; each one's bias; each one's low-rank term; the residual and its barrier; the staging; RANK
+# and ADAPTED.
 Epilogue: TypeAlias = gl.tuple
 
 
@@ -96,7 +97,8 @@ def _store(
 
     The left SIDE and the right take turns, which gives the phase of the residual's barrier.
     """
-    scales, biases, terms, residual, loaded, staging = epilogue
+    scales, biases, terms, residual, loaded, staging = epilogue[:6]
+    RANK: gl.constexpr = epilogue[6]
     WIDTH: gl.constexpr = staging.shape[2]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
     unit, which, row, column = where
@@ -109,19 +111,19 @@ def _store(
             _fetch(residual, [row, first], loaded, staging)
         rows = row + gl.arange(0, HALF_M, gl.SliceLayout(1, LAYOUT))
         columns = first + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-        if terms[0] is not None:
-            is_added = (terms[2] >> which) & 1 != 0
+        if terms is not None:
+            is_added = (epilogue[7] >> which) & 1 != 0
             if SPLIT:
                 is_added &= unit - work[1] < work[2]
-            term = _pick(terms[0], which)
+            term = _pick(terms, which)
             place = (row, first, gl.where(is_added, M, 0), gl.where(is_added, N, 0))
-            early = low_rank.fetch(term, place, 0, terms[1], WIDTH)
+            early = low_rank.fetch(term, place, 0, RANK, WIDTH)
         if scales is not None:
             a_scale, b_scale = _pick(scales, which)
             a_factor = 1.0 if LOCAL else load_term(a_scale, rows, M, 0)
             piece = apply_factors(piece, a_factor, load_term(b_scale, columns, N, 1))
-        if terms[0] is not None:
-            piece = low_rank.add(piece, early, term, place, terms[1])
+        if terms is not None:
+            piece = low_rank.add(piece, early, term, place, RANK)
         if SPLIT:
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
@@ -218,11 +220,23 @@ def hopper_fp8_kernel(
     top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
     top_loaded, bottom_loaded = _make_barrier(), _make_barrier()
     work = (products, whole, tail, share, units, partial_sums)
-    shared = (scales, biases, (terms, RANK, ADAPTED), residual)
     gl.warp_specialize(
         [
-            (_multiply, (work, feed, shared + (top_loaded, top_out), 0, SHARED, LOCAL)),
-            (_multiply, (work, feed, shared + (bottom_loaded, bottom_out), HALF_M, SHARED, LOCAL)),
+            (
+                _multiply,
+                (work, feed, (scales, biases, terms, residual, top_loaded, top_out, RANK, ADAPTED), 0, SHARED, LOCAL),
+            ),
+            (
+                _multiply,
+                (
+                    work,
+                    feed,
+                    (scales, biases, terms, residual, bottom_loaded, bottom_out, RANK, ADAPTED),
+                    HALF_M,
+                    SHARED,
+                    LOCAL,
+                ),
+            ),
             (_load, (work, (a_blocks, b_blocks), feed)),
         ],
         [4, 1],
