@@ -21,6 +21,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
     run.__name__: run
     for run in (
         model.jobs,
+        model.lora,
         model.lengths,
         model.smollm3,
         model.llama,

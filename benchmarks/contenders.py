@@ -38,6 +38,11 @@ def _ours(model: Model, **options: Any) -> None:
     gpuopt.convert(model, **{"fused_loss": "fp8", **options})
 
 
+def _frozen(model: Model, format: str) -> None:
+    gpuopt.freeze(model, format)
+    _ours(model)
+
+
 def _without(model: Model, *steps: str) -> None:
     """The conversion short of the fused loss, and of the deferred values whose module's name and key match these."""
     gpuopt.convert(model)
@@ -63,6 +68,7 @@ FUSIONS: dict[str, Callable[[Model], object]] = {
     "with W's copy saved": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=False)),
     "with checkpointing": partial(_ours, checkpoint=True),
 }
+BASES = {f"gpuopt, {format} base": partial(_frozen, format=format) for format in ("mxfp8", "fp8-128x128", "nvfp4")}
 _CHANGES: dict[str, Callable[[Model], object]] = {
     "bf16": lambda model: None,
     "Liger": _liger,
@@ -72,11 +78,12 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
     "gpuopt, auto": partial(_ours, recipe="auto"),
     "gpuopt, bf16 head": partial(_ours, fused_loss=True),
     **FUSIONS,
+    **BASES,
 }
 
 
-def make_pass(name: str, job: Job, base: Model) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Forward + backward on some tokens, giving the loss.
+def make_pass(name: str, job: Job, base: Model) -> tuple[Model, Callable[[torch.Tensor], torch.Tensor]]:
+    """The copy, and its forward + backward on some tokens, which gives the loss.
 
     With ", compiled", each decoder layer is, and so is the loss wherever it is not fused.
     """
@@ -85,9 +92,9 @@ def make_pass(name: str, job: Job, base: Model) -> Callable[[torch.Tensor], torc
     if job.checkpoint:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     _CHANGES[name.removesuffix(", compiled")](model)
-    for path, parameter in parameters.items():  # in case a peer has wrapped them anew
+    for path in parameters.keys() & dict(model.named_parameters(remove_duplicate=False)):  # a peer may wrap them anew
         owner, _, attribute = path.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, parameter)
+        setattr(model.get_submodule(owner), attribute, parameters[path])
     if name.endswith(", compiled"):
         for layer in model.model.layers:
             layer.compile(dynamic=False)
@@ -100,4 +107,4 @@ def make_pass(name: str, job: Job, base: Model) -> Callable[[torch.Tensor], torc
             loss.backward()
         return loss.detach()
 
-    return run
+    return model, run

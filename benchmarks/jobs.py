@@ -1,6 +1,6 @@
 """Training jobs: transformers' models in bf16, in published shapes at full depth, with random weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class Job:
     config: dict[str, Any] = field(default_factory=dict)
     checkpoint: bool = False  # each block
     lora: bool = False  # rank 16 on all Linears, with bf16 adapters
+    dropout: float = 0.0  # of the adapters. With any, they are float32, as PEFT makes them by default
     optimizer: bool = True  # PyTorch's fused AdamW
 
     def build(self) -> Model:
@@ -30,8 +31,8 @@ class Job:
             return model
         from peft import LoraConfig, get_peft_model
 
-        lora = LoraConfig(r=16, target_modules="all-linear")
-        return get_peft_model(model, lora, autocast_adapter_dtype=False).base_model.model
+        lora = LoraConfig(r=16, lora_dropout=self.dropout, target_modules="all-linear")
+        return get_peft_model(model, lora, autocast_adapter_dtype=self.dropout > 0).base_model.model
 
     def tokens(self) -> torch.Tensor:
         return torch.randint(self.sizes[-1], self.batch, device="cuda")
@@ -48,6 +49,7 @@ JOBS = {
     "llama-8b-lora": Job("llama", _8B, (2, 2048), lora=True),
     "qwen3-moe": Job("qwen3_moe", (2048, 6144, 6, 32, 4, 151936), (4, 4096), _EXPERTS),
 }
+LORA_WITH_DROPOUT = replace(JOBS["llama-8b-lora"], dropout=0.05)
 ANOTHER_FAMILY = Job("smollm3", (2048, 11008, 36, 16, 4, 128256), (4, 2048), dict(tie_word_embeddings=True))
 FOUR_LAYERS = Job("llama", (4096, 14336, 4, 32, 8, 32000), (4, 4096), optimizer=False)
 SMALL = Job("llama", (768, 2048, 12, 12, 12, 32000), (16, 1024), optimizer=False)

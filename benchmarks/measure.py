@@ -13,7 +13,8 @@ ROUNDS = 5
 # A kernel is of the first kind that its name holds a word of.
 KINDS = {
     "FP8 matmuls": ("hopper_fp8", "finish_tail", "nvjet_qq", "nvjet_sm90_qq", "e4m3", "e5m2"),
-    "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales"),
+    "casts": ("cast_kernel", "scan_kernel", "expand_kernel", "fold_scales", "fold_kernel", "tops_kernel"),
+    "adapters": ("thin_kernel", "add_parts", "draw_mask"),
     "attention": ("sdpa", "cudnn", "flash", "fmha"),
     "other matmuls": ("matmul", "nvjet", "gemm", "cutlass"),
     "norms, loss": ("norm_kernel", "norm_backward_kernel", "finish_sums", "cross_entropy", "rescale"),

@@ -14,8 +14,8 @@ import torch
 import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.contenders import FUSIONS, make_pass
-from benchmarks.jobs import ANOTHER_FAMILY, FOUR_LAYERS, JOBS, SMALL, Job
+from benchmarks.contenders import BASES, FUSIONS, make_pass
+from benchmarks.jobs import ANOTHER_FAMILY, FOUR_LAYERS, JOBS, LORA_WITH_DROPOUT, SMALL, Job
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import (
     Row,
@@ -35,6 +35,10 @@ BASELINE, OURS = "bf16, compiled", ["gpuopt", "gpuopt, compiled"]
 CONTENDERS = ["Liger"] * HAS_LIGER + ["torchao tensorwise, compiled"] * HAS_TORCHAO + OURS
 
 
+def _weights(model: torch.nn.Module) -> set[torch.Tensor]:
+    return {*model.parameters(), *model.buffers()}
+
+
 class _Training:
     """A job's model, and steps of each contender on its Parameters. The learning rate is zero, so those stay."""
 
@@ -43,10 +47,15 @@ class _Training:
         self.job, self.model, self.tokens = job, job.build(), job.tokens()
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 0.0, fused=True)
         self.expected: list[torch.Tensor] = []
+        self.weights = _weights(self.model)  # of every contender so far
 
     def checked(self, name: str) -> tuple[Callable[..., None], Row]:
-        """A step, its peak memory, and the error of its last layer's gradients against the first contender's."""
-        run = make_pass(name, self.job, self.model)
+        """A step, its peak memory, and the error of its last layer's gradients against the first contender's.
+
+        The peak leaves out weights that only other contenders hold.
+        """
+        model, run = make_pass(name, self.job, self.model)
+        self.weights |= (own := _weights(model))
 
         def step(tokens: torch.Tensor = self.tokens) -> None:
             run(tokens)
@@ -64,7 +73,8 @@ class _Training:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         step()
-        return step, {"peak GiB": round(torch.cuda.max_memory_allocated() / 2**30, 2), "error": round(errors[1], 2)}
+        peak = torch.cuda.max_memory_allocated() - sum(weight.nbytes for weight in self.weights - own)
+        return step, {"peak GiB": round(peak / 2**30, 2), "error": round(errors[1], 2)}
 
 
 def _profile(work: Work, seconds: float) -> Row:
@@ -117,6 +127,13 @@ def jobs(chosen: Sequence[str] = tuple(JOBS), contenders: Sequence[str] | None =
     for name in chosen:
         if HAS_PEFT or not JOBS[name].lora:
             yield from ({"job": name, **row} for row in _apart(compare, JOBS[name], contenders or CONTENDERS))
+
+
+def lora() -> Iterator[Row]:
+    """llama-8b-lora on frozen bases, by the jobs' method; and the same with dropout 0.05 and float32 adapters."""
+    names = [name + mode for name in BASES for mode in ("", ", compiled")]
+    for job, chosen in ((JOBS["llama-8b-lora"], names), (LORA_WITH_DROPOUT, names[:2])) if HAS_PEFT else ():
+        yield from ({"dropout": job.dropout, **row} for row in _apart(compare, job, chosen))
 
 
 def smollm3() -> list[Row]:

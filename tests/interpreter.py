@@ -121,6 +121,7 @@ def _word_of(dtype):
 
 # The outputs of each piece of inline PTX in the library, by the instruction that marks it.
 _PTX = {
+    "mov.b32 $0, $1;": lambda value: [value],
     "mov.b64": lambda value, _: [value],
     "e4m3x2.f32 low": _word_of(ml_dtypes.float8_e4m3fn),
     "e5m2x2.f32 low": _word_of(ml_dtypes.float8_e5m2),

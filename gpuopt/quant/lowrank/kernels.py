@@ -47,6 +47,12 @@ def _store_part(
     tl.store(parts + places, values, inside(lines, ranks, count, pitch))
 
 
+@triton.jit
+def _as_operand(tile: tl.tensor) -> tl.tensor:
+    """Triton would otherwise compute a prologue again in each product's layout, and in each of its warps."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile.to(tl.bfloat16)], tl.bfloat16, False, 2)
+
+
 @triton.jit(do_not_specialize=["height", "turns", "chunks"])
 def thin_kernel(
     sources: tl.tuple,
@@ -62,6 +68,9 @@ def thin_kernel(
     WIDTH: tl.constexpr,
     RANKS: tl.constexpr,
     STAGES: tl.constexpr,
+    ACROSS: tl.constexpr,
+    DOWN: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """Read tiles of a cast's matrices, one below the other; write any local row copies, and parts of thin products.
 
@@ -79,29 +88,46 @@ def thin_kernel(
     factors, totals = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for n in tl.static_range(len(layouts)):
         factors += (0.0 if _product(JOB, n, 1) else _load_factor(products[n][0], layouts[n], columns, width, ranks),)
-        totals += (tl.zeros((WIDTH, RANKS), tl.float32),)
+        totals += (tl.zeros((RANKS, WIDTH) if DOWN else (WIDTH, RANKS), tl.float32),)
 
     for turn in tl.range(turns, num_stages=STAGES):
         band = i.to(tl.int64) * turns + turn
         rows, summed = span(band, HEIGHT), ()  # type: tuple[tl.tensor, tl.tuple]
         tiles = read_tiles(sources, rows, columns, matrix, JOB, False)
+        operands = ()  # type: tl.tuple
         for n in tl.static_range(len(JOB.encodings)):
+            operands += (_as_operand(tiles[n]),)
             if copies[n][0] is not None:  # a count of no lines keeps the other programs from writing
                 where = (band, j, tl.where(chunk == 0, height, 0), width)
                 store_copy(tiles[n], copies[n], where, sizes[1].to(tl.int64) - 16, encoding_of(JOB, n, 0), False, JOB)
         for n in tl.static_range(len(layouts)):
             factor, mask, parts = products[n]
-            tile = apply_mask(tiles[_product(JOB, n, 0)].to(tl.bfloat16), mask, rows, j * WIDTH, height, width)
+            tile = operands[_product(JOB, n, 0)]
+            if mask is not None:
+                tile = _as_operand(apply_mask(tile, mask, rows, j * WIDTH, height, width))
             if _product(JOB, n, 1):
-                summed += (tl.dot(tl.trans(tile), _load_factor(factor, layouts[n], rows, height, ranks), totals[n]),)
+                other = _load_factor(factor, layouts[n], rows, height, ranks)
+                if DOWN:
+                    summed += (tl.dot(tl.trans(other), tile, totals[n]),)
+                else:
+                    summed += (tl.dot(tl.trans(tile), other, totals[n]),)
             else:
-                _store_part(tl.dot(tile, factors[n]), parts, j, (rows, ranks), height, layouts[n][3])
+                if ACROSS == 0:
+                    part = tl.dot(tile, factors[n])
+                elif ACROSS == 1:
+                    part = tl.trans(tl.dot(tl.trans(factors[n]), tl.trans(tile)))
+                else:
+                    pieces = tl.permute(tl.reshape(tile, (HEIGHT, WARPS, WIDTH // WARPS)), (1, 0, 2))
+                    part = tl.sum(tl.dot(pieces, tl.reshape(factors[n], (WARPS, WIDTH // WARPS, RANKS))), 0)
+                _store_part(part, parts, j, (rows, ranks), height, layouts[n][3])
                 summed += (totals[n],)
         totals = summed
 
     for n in tl.static_range(len(layouts)):
         if _product(JOB, n, 1):
-            _store_part(totals[n], products[n][2], i, (columns, ranks), width, layouts[n][3])
+            _store_part(
+                tl.trans(totals[n]) if DOWN else totals[n], products[n][2], i, (columns, ranks), width, layouts[n][3]
+            )
 
 
 @triton.jit

@@ -24,6 +24,8 @@ _MANY_PARTS, _ONE_PART = (8, 16, 16), (1, 128, 16)  # a tile's parts, lines and 
 class ThinConfig(Tile):
     stages: int = 1
     waves: int = 2  # programs for each SM. More would leave more parts
+    across: int = 0
+    down: int = 0
 
     def turns(self, height: int, width: int, sms: int) -> int:
         """How many tiles a program takes, one below the other."""
@@ -66,7 +68,12 @@ def multiply(device: Device, cast: Cast, products: Sequence[Sequence[Thin]], sum
     scalars = height, config.turns(height, width, device.sms), widest // ranks, sizes, layouts
     programs = _bands(device, cast) * cdiv(width, config.width) * (widest // ranks)
     launch = Launch(
-        kernels.thin_kernel, programs, scalars, config.constants(JOB=job, RANKS=ranks, STAGES=config.stages)
+        kernels.thin_kernel,
+        programs,
+        scalars,
+        config.constants(
+            JOB=job, RANKS=ranks, STAGES=config.stages, ACROSS=config.across, DOWN=config.down, WARPS=config.warps
+        ),
     )
     copies = tuple((None,) * 3 if each.rows is None else (*each.rows[:2], None) for each in cast.targets)
     launch(sources, copies, tuple((thin.factor, thin.mask, parts) for thin, parts in pairs))
