@@ -76,8 +76,8 @@ def folds_to(encoding: Encoding | None) -> bool:
 def folded(device: Device, weight: QuantizedWeight, encoding: Encoding, columns: bool) -> tuple[list[Step], Operand]:
     """Steps that make a frozen weight's row copy or column copy in an encoding that it `folds_to`, and that copy."""
     assert weight.format is not None
-    packed = _packed(weight)
-    copy = allocate_lines(packed.codes, *weight.shape[:: -1 if columns else 1], encoding)
+    packed, (lines, length) = _packed(weight), weight.shape[:: -1 if columns else 1]
+    copy = allocate_lines(packed.codes, lines, length, encoding)
     return [partial(fold, device, PACKINGS[weight.format], packed, copy, columns)], copy
 
 

@@ -61,9 +61,7 @@ class LoraPatch(Patch, Projecting):
 
     def _projection(self: Any) -> Projection | None:
         adapter = self._adapter()
-        return (
-            None if isinstance(adapter, str) else Projection(*self._modules["base_layer"]._projection()[:-1], adapter)
-        )
+        return None if isinstance(adapter, str) else self._modules["base_layer"]._projection().adapted(adapter)
 
     def _width(self: Any) -> int:
         return self._modules["base_layer"]._width()

@@ -49,4 +49,5 @@ def unfuse(device: Device, cast: Cast) -> Iterator[Step]:
     yield from steps[:1]
     casts = [Cast(x, (copies,)) for x, copies in zip(matrices, cast.targets, strict=False) if x is not None]
     yield from casts[len(steps) - 1 :]  # the gradients are cast and dropped before the result is written
-    yield from (*steps[1:], *casts[: len(steps) - 1])
+    yield from steps[1:]
+    yield from casts[: len(steps) - 1]

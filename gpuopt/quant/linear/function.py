@@ -42,7 +42,7 @@ def checked_linear(x: torch.Tensor, layer: Projection) -> torch.Tensor:
 
 
 def _linear_spec(x: torch.Tensor, layers: Sequence[Projection], *_: object) -> Spec:
-    weight, bias, recipe, _, quantized = layers[0][:5]
+    (weight, bias, recipe), quantized = layers[0][:3], layers[0].quantized
     if quantized is not None and quantized.format is not None:
         check_frozen(x, list(quantized.parts.values()), bias, quantized.shape)
         return Spec(recipe, autocast_dtype(x) or x.dtype, formats=(quantized.format,))

@@ -63,12 +63,15 @@ class Projection(NamedTuple):
             )
         return halves
 
+    def adapted(self, adapter: Adapter | None) -> "Projection":
+        return Projection(*self[:-1], adapter)  # the compiler cannot trace `_replace`
+
     def sharing_mask(self) -> "Projection":
         """As the second of a layer's halves to be read."""
         if self.adapter is None:
             return self
         a, b, scaling = self.adapter
-        return Projection(*self[:-1], Adapter(a, b, Scaling(scaling.scale, scaling.dropout, True)))
+        return self.adapted(Adapter(a, b, Scaling(scaling.scale, scaling.dropout, True)))
 
 
 class Residual(NamedTuple):

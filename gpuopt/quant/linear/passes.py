@@ -64,7 +64,7 @@ def _multiply(device: Device, precision: torch.dtype, read: Any, terms: list[Ter
     if left is None:
         compute(_high_precision, *terms[0][:4], precision)
     elif terms:
-        matmul(device, [Product(read(a, left), read(b, right), out, *rest) for a, b, out, *rest in terms])
+        matmul(device, [Product(read(term[0], left), read(term[1], right), *term[2:]) for term in terms])
 
 
 class _Pass:

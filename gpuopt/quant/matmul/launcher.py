@@ -40,9 +40,8 @@ def fits_tma(product: Product) -> bool:
 def choose(device: Device, products: Sequence[Product]) -> tuple[MatmulConfig, Schedule]:
     encoding = products[0].b.encoding
     configs = FOLDED if encoding.folded else BLOCK_FP8 if encoding.format.scale is FLOAT else _BLOCK_SCALED
-    configs = _DECODED if encoding.decoded else configs
     sizes, fits = [(1, *product.sizes) for product in products], all(map(fits_tma, products))
-    return choose_matmul(device, sizes, configs, fits, fits)
+    return choose_matmul(device, sizes, _DECODED if encoding.decoded else configs, fits, fits)
 
 
 def describe_operands(config: MatmulConfig, product: Product) -> list[tuple[Tensor | None, Describer | None]]:
