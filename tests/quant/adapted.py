@@ -44,7 +44,7 @@ class Adapted(Node):
         for i, rank in enumerate(self.ranks[: len(layers)]):
             if rank:
                 adapter = Adapter(self.a[i], self.b[i], Scaling(self.scale(i), self.dropout))
-                layers[i] = layers[i].adapted(adapter)
+                layers[i] = layers[i]._replace(adapter=adapter)
         return tuple(try_fused(x, layers, self.activation, None if self.norm is None else self.norm._fused_form(x)))
 
     def one_by_one(self, x):

@@ -61,7 +61,7 @@ class LoraPatch(Patch, Projecting):
 
     def _projection(self: Any) -> Projection | None:
         adapter = self._adapter()
-        return None if isinstance(adapter, str) else self._modules["base_layer"]._projection().adapted(adapter)
+        return None if isinstance(adapter, str) else self._modules["base_layer"]._projection()._replace(adapter=adapter)
 
     def _width(self: Any) -> int:
         return self._modules["base_layer"]._width()

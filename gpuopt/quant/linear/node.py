@@ -57,21 +57,15 @@ class Projection(NamedTuple):
             if self.weight is None and quantized is None:
                 return None
             if adapter is not None:
-                adapter = Adapter(adapter.a, bs[side], adapter.scaling)  # type: ignore[arg-type]
-            halves.append(
-                Projection(weights[side], biases[side], self.recipe, self.sharded, quantized, self.computed, adapter)
-            )
+                adapter = adapter._replace(b=bs[side])  # type: ignore[arg-type]
+            halves.append(self._replace(weight=weights[side], bias=biases[side], quantized=quantized, adapter=adapter))
         return halves
-
-    def adapted(self, adapter: Adapter | None) -> "Projection":
-        return Projection(*self[:-1], adapter)  # the compiler cannot trace `_replace`
 
     def sharing_mask(self) -> "Projection":
         """As the second of a layer's halves to be read."""
         if self.adapter is None:
             return self
-        a, b, scaling = self.adapter
-        return self.adapted(Adapter(a, b, Scaling(scaling.scale, scaling.dropout, True)))
+        return self._replace(adapter=self.adapter._replace(scaling=self.adapter.scaling._replace(shares_mask=True)))
 
 
 class Residual(NamedTuple):

@@ -21,22 +21,26 @@ def _layout(operand: int | None = None) -> gl.NVMMADistributedLayout | gl.DotOpe
 
 
 @jit
+def _load_factor(
+    factor: gl.tensor, first: gl.tensor, count: gl.tensor, RANK: gl.constexpr, SIDE: gl.constexpr
+) -> gl.tensor:
+    """From the `first` of its lines on. The offsets from there are constants, or they would take registers."""
+    lines = gl.arange(0, _WORD if SIDE else 64, gl.SliceLayout(1 - SIDE, _layout(SIDE))).expand_dims(1 - SIDE)
+    ranks = gl.arange(0, _STEP, gl.SliceLayout(SIDE, _layout(SIDE))).expand_dims(SIDE)
+    return gl.load(factor + first.to(gl.int64) * RANK + (lines * RANK + ranks), lines < count - first, 0.0)
+
+
+@jit
 def fetch(term: gl.tuple, place: gl.tuple, start: gl.tensor, RANK: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     """A step of the left factor; that of the right for each word of columns; and any words of the mask."""
-    left, right = term[:2]
     row, column, M, N = place
-    rows = (row + gl.arange(0, 64, gl.SliceLayout(1, _layout(0))))[:, None]
-    ranks = (start + gl.arange(0, _STEP, gl.SliceLayout(0, _layout(0))))[None, :]
-    x = gl.load(left + rows.to(gl.int64) * RANK + ranks, rows < M, 0.0)
     ys, words = (), ()  # type: tuple[gl.tuple, gl.tuple]
-    ranks = (start + gl.arange(0, _STEP, gl.SliceLayout(1, _layout(1))))[:, None]
     for n in gl.static_range(WIDTH // _WORD):
-        columns = (column + n * _WORD + gl.arange(0, _WORD, gl.SliceLayout(0, _layout(1))))[None, :]
-        ys += (gl.load(right + columns.to(gl.int64) * RANK + ranks, columns < N, 0.0),)
+        ys += (_load_factor(term[1] + start, gl.to_tensor(column + n * _WORD), N, RANK, 1),)
         if len(term) > 2:
-            lines, word, across = row + gl.arange(0, 64, gl.SliceLayout(1, _layout())), (column >> 5) + n, (N + 31) >> 5
-            words += (gl.load(term[2] + lines.to(gl.int64) * across + word, (lines < M) & (word < across), 0),)
-    return x, ys, words
+            rows, word, across = row + gl.arange(0, 64, gl.SliceLayout(1, _layout())), (column >> 5) + n, (N + 31) >> 5
+            words += (gl.load(term[2] + rows.to(gl.int64) * across + word, (rows < M) & (word < across), 0),)
+    return _load_factor(term[0] + start, gl.to_tensor(row), M, RANK, 0), ys, words
 
 
 @jit
