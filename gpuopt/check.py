@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +17,13 @@ from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.dispatch import choose_path, describe_paths
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import PACKINGS
+from gpuopt.quant.linear.function import try_fused
+from gpuopt.quant.linear.node import Adapter
 from gpuopt.quant.linear.passes import compute_product
+from gpuopt.quant.linear.spec import Scaling
 from gpuopt.quant.recipe import PRODUCTS, RECIPES, Recipe
 from gpuopt.runtime.compat import HAS_TRITON, slowdowns
-from gpuopt.runtime.device import describe
+from gpuopt.runtime.device import Device, describe
 
 Tensor = torch.Tensor
 _LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
@@ -34,6 +38,13 @@ class Mismatch(Exception):
 def _quantizing_limit(format: str) -> float:
     """The relative error allowed against the unquantized result."""
     return 0.3 if FORMATS[format].is_fp4 else 0.08
+
+
+def _settled(gpu: Device, recipe: Recipe) -> Recipe:
+    """The arithmetic that it gets there, on any device."""
+    assert recipe.forward is not None
+    path = choose_path(gpu, recipe, recipe.forward)
+    return replace(recipe, folded="local" if path.arithmetic == "local" else path.folds)
 
 
 def _random(*shape: int) -> Tensor:
@@ -130,6 +141,29 @@ def _check_frozen(device: torch.device, sizes: tuple[int, int, int], format: str
     return f"error {_compare(['Y', 'dX'], found, true, 2 * _LIMIT):.1e}"
 
 
+def _check_lora(device: torch.device, sizes: tuple[int, int, int], format: str) -> str:
+    """A frozen layer with an adapter, in the arithmetic that the device gives to "mxfp8"."""
+    (M, K, N), rank = sizes, 24
+    layer: Any = torch.nn.Linear(K, N, bias=False)
+    layer.weight.data = _random(N, K)
+    gpuopt.freeze(layer, format)
+    gpuopt.convert(layer, _settled(describe(device), Recipe()))
+    inputs, dy, weight = (
+        (_random(M, K), _random(rank, K), _random(N, rank) / rank**0.5),
+        _random(M, N),
+        layer.dequantize(),
+    )
+
+    def run(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        outputs = try_fused(x, [layer.to(x.device)._projection()._replace(adapter=Adapter(a, b, Scaling(1.0)))])
+        assert outputs is not None
+        return outputs[0]
+
+    true = _train(lambda x, a, b: F.linear(x, weight + b @ a), inputs, dy, torch.float32)
+    found, expected = _train(run, inputs, dy, device), _train(run, inputs, dy, torch.float32)
+    return _verdict(("Y", "dX", "dA", "dB"), found, expected, true, _quantizing_limit("mxfp8"))
+
+
 def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     """Against the same layers called one by one on the device, which the other checks cover."""
     M, K, N = sizes
@@ -186,13 +220,13 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     recipes["mxfp8, E5M2 dY"] = Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
     for name, recipe in recipes.items():
         assert recipe.forward is not None
-        path = choose_path(gpu, recipe, recipe.forward)
-        settled = replace(recipe, folded="local" if path.arithmetic == "local" else path.folds)
-        limit = _quantizing_limit(recipe.forward[0])
+        settled, limit = _settled(gpu, recipe), _quantizing_limit(recipe.forward[0])
         yield f"{name}: {describe_paths(gpu, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
     yield f"bitnet: {bitnet.choose_path(gpu)}", partial(_check_bit_linear, device, (M, K, N))
     for format in PACKINGS:
         yield f"frozen, {format}", partial(_check_frozen, device, (16, K, N), format)
+    for format in ("mxfp8", "nvfp4"):
+        yield f"LoRA on {format}", partial(_check_lora, device, (M, K, N), format)
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (

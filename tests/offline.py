@@ -75,6 +75,7 @@ def summary(kernel):
         "format": constants["OPERANDS"].a.format.name if constants.get("OPERANDS") else None,
         "jobs": [job.kind for job in constants.get("JOBS", ())],
         "packing": getattr(constants.get("PACKING"), "name", None),
+        "rank": constants.get("RANK"),
         "spilled": spilled_bytes(kernel),
         "barriers": len(BARRIER.findall(ptx)),
         "barriers_in_loop": barriers_in_loops(ptx),

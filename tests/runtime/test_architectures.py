@@ -103,6 +103,10 @@ def assert_each_suits(capability, kernels):
     shared, instruction = GPUS[capability]
     assert max(kernel["shared"] for kernel in kernels) <= shared * 1024
     for kernel in kernels:
+        if kernel["rank"] or kernel["name"] == "thin_kernel":  # an adapter's products, beside any of the base
+            assert any("f16" in name for name in kernel["mma"]), kernel
+            others = [name for name in kernel["mma"] if "f16" not in name]
+            kernel = kernel | {"mma": others or kernel["mma"]}
         if kernel["name"] == "tiled_matmul_kernel" and kernel["tile"][2] == 16:
             assert not kernel["mma"], kernel  # true float32 has no tensor-core instruction
         elif kernel["step"] == "block_scaled_step":
@@ -131,10 +135,10 @@ def assert_each_suits(capability, kernels):
             assert kernel["adds_in_loop"] == (kernel["step"] == "fp8_step"), kernel  # partial sums move to float32
         narrow = set(kernel["jobs"]) == {"clear"} or (kernel["name"] == "scan_kernel" and "blocks" in kernel["jobs"])
         if (
-            kernel["name"].startswith(("scan", "cast", "norm", "rotary", "activation", "cross", "rescale"))
+            kernel["name"].startswith(("scan", "cast", "norm", "rotary", "activation", "cross", "rescale", "thin"))
             and not narrow
         ):
             assert kernel["wide_loads"], kernel
         if capability == 90:  # the only one that they are tuned for
-            assert kernel["spilled"] <= SPILLS.get(kernel["name"], 1024), kernel
+            assert kernel["spilled"] <= (256 if kernel["rank"] else SPILLS.get(kernel["name"], 1024)), kernel
             assert not kernel["jobs"] or kernel["barriers"] <= 32 * len(kernel["jobs"]), kernel
