@@ -9,6 +9,7 @@ from triton.experimental.gluon import jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
@@ -21,7 +22,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 __all__ = [
     "Descriptor",
     "Shared",
+    "arrive_after_copies",
     "barrier",
+    "copy_load",
     "descriptor_maker",
     "fence_async_shared",
     "gl",
@@ -43,6 +46,8 @@ Descriptor: TypeAlias = tma.tensor_descriptor
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+copy_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+arrive_after_copies = async_copy.mbarrier_arrive
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 

@@ -11,11 +11,12 @@ Ring: TypeAlias = gl.tuple
 
 
 @jit
-def make_ring(SLOTS: gl.constexpr) -> Ring:
+def make_ring(SLOTS: gl.constexpr, COPIERS: gl.constexpr = 0) -> Ring:
+    """COPIERS threads also fill each slot without TMA, and each then calls `arrive_after_copies`."""
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SLOTS):
-        mbarrier.init(full.index(index), count=1)
+        mbarrier.init(full.index(index), count=1 + COPIERS)
         mbarrier.init(empty.index(index), count=2)
     return full, empty
 

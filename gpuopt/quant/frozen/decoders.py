@@ -15,7 +15,7 @@ _BOTH = tl.constexpr(0x00010001)  # times 16 bits, makes a pair of them
 
 @triton.jit
 def _pair(BITS: tl.constexpr) -> tl.tensor:
-    return tl.full((), BITS * _BOTH, tl.uint32)
+    return tl.cast(BITS * _BOTH, tl.uint32)
 
 
 @triton.jit
@@ -30,9 +30,9 @@ def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pick(a: tl.tensor, b: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    """Four of the eight bytes of a and b, one for each nibble of BYTES. Adding 8 gives eight copies of its top bit."""
-    arguments = [a, b, tl.full((), BYTES, tl.uint32)]
+def pick(a: tl.tensor, b: tl.tensor, which: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of a and b, one for each nibble of which. Adding 8 gives eight copies of its top bit."""
+    arguments = [a, b, tl.cast(which, tl.uint32)]
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.uint32, is_pure=True, pack=1)
 
 
@@ -44,7 +44,7 @@ def _in_turn(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tenso
 @triton.jit
 def _e4m3(words: tl.tensor) -> tl.tensor:
     """The values times 2^-120, which is what a code's bits under its sign read as, subnormals included."""
-    extended = tl.interleave(_pick(words, words, 0x9180), _pick(words, words, 0xB3A2))
+    extended = tl.interleave(pick(words, words, 0x9180), pick(words, words, 0xB3A2))
     return (extended << 4) & _pair(0x87F0)
 
 
@@ -53,7 +53,7 @@ def _e2m1(words: tl.tensor) -> tl.tensor:
     """Likewise times 2^-126. One product copies each code to the place of the sign and to that of the other bits."""
     low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
     codes = _in_turn(
-        _pick(low, high, 0x8480), _pick(low, high, 0x8581), _pick(low, high, 0x8682), _pick(low, high, 0x8783)
+        pick(low, high, 0x8480), pick(low, high, 0x8581), pick(low, high, 0x8682), pick(low, high, 0x8783)
     )
     return (codes * 0x1040) & _pair(0x81C0)
 
@@ -68,8 +68,8 @@ def _ternary(words: tl.tensor) -> tl.tensor:
 def _look_up(table: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The word for each of the four bytes of `rows`. A load for each keeps every word in the thread that wants it."""
     table = table.to(tl.pointer_type(tl.uint32))
-    a, b = tl.load(table + (rows & 255)), tl.load(table + _pick(rows, rows & 0, 0x4441))
-    c, d = tl.load(table + _pick(rows, rows & 0, 0x4442)), tl.load(table + (rows >> 24))
+    a, b = tl.load(table + (rows & 255)), tl.load(table + pick(rows, rows & 0, 0x4441))
+    c, d = tl.load(table + pick(rows, rows & 0, 0x4442)), tl.load(table + (rows >> 24))
     return _in_turn(a, b, c, d)
 
 
@@ -105,8 +105,8 @@ def _scaled(pairs: tl.tensor, SHORT: tl.constexpr, stored: tl.tensor, PACKING: t
         scales = tl.maximum(stored.to(tl.uint32) << 7, 0x40) * _BOTH  # 2^-127 is subnormal
     else:  # these have room for all but 2^8 of it, which is left to the gain
         both, half = stored.to(tl.uint32), _pair((127 + (120 + SHORT - 8) // 2) << 7)
-        scales = _times(_times(_pick(both, both, 0x2120) << 4, half), half)
-        scales = tl.interleave(_pick(scales, scales, 0x1010), _pick(scales, scales, 0x3232))
+        scales = _times(_times(pick(both, both, 0x2120) << 4, half), half)
+        scales = tl.interleave(pick(scales, scales, 0x1010), pick(scales, scales, 0x3232))
     for _ in tl.static_range(5):
         if scales.shape[1] < pairs.shape[1]:
             scales = tl.interleave(scales, scales)

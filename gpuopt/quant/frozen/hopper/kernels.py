@@ -1,0 +1,257 @@
+"""The warp-specialized frozen matmul: out^T = W x^T, with the codes decoded in registers.
+
+It is persistent. Two warpgroups each take half of a tile's rows of the weight, and all of its tokens. The tensor cores
+read only their first operand from registers, which is why the product is transposed.
+"""
+
+from typing import TypeAlias
+
+from gpuopt.ops.matmul.epilogue import apply_factors, load_term
+from gpuopt.quant.cast.rounding import scale_value
+from gpuopt.quant.frozen.hopper.feed import STEP, Feed, Work, load_inputs, load_weights, locate, make_feed
+from gpuopt.quant.frozen.hopper.operands import decoded, folded, halves, load_scales, load_words
+from gpuopt.runtime.gluon import Descriptor, gl, jit, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+from gpuopt.runtime.ring import await_slot, release, slot
+from gpuopt.runtime.warpgroup import mma_layout, split_columns
+
+Terms: TypeAlias = gl.tuple  # the weight's scales, its lines' and its factor; x's scales; the bias
+Outputs: TypeAlias = gl.tuple  # out, and the partial sums
+
+
+@jit
+def _fetch(weights: Feed, count: gl.tensor, RUN: gl.constexpr, SIDE: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
+    """A step's words, and their scales if each row has its own. Otherwise the words again."""
+    HEIGHT: gl.constexpr = PLAN.rows // 2
+    await_slot(weights[0], count)
+    words = load_words(slot(weights[1], count).slice(SIDE * HEIGHT, HEIGHT), RUN * PLAN.packing.bits)
+    return words, load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words) if len(weights) > 2 else words
+
+
+@jit
+def _square_scale(scales: gl.tensor, row: gl.tensor, k: gl.tensor, work: Work, PLAN: gl.constexpr) -> gl.tensor:
+    """The scale of the square block at a row and at k, or of the last one. If blocks are not square, 0."""
+    if PLAN.packing.lines > 1:
+        N, K = work[1:3]
+        first = (gl.minimum(row, N - 1) // STEP).to(gl.int64) * gl.cdiv(K, STEP)
+        scale = gl.load(scales + first + gl.minimum(k, K - 1) // STEP)
+    else:
+        scale = gl.to_tensor(0)
+    return scale
+
+
+@jit
+def _step(
+    feeds: gl.tuple,
+    square: gl.tensor,
+    product: gl.tensor,
+    count: gl.tensor,
+    FIRST: gl.constexpr,
+    SIDE: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> gl.tensor:
+    """Decode each half of a step while the half before it is multiplied, and queue its product."""
+    weights, inputs = feeds
+    PACKING: gl.constexpr = PLAN.packing
+    TOKENS: gl.constexpr = PLAN.tokens
+    words, scales = _fetch(weights, count, 2, SIDE, PLAN)
+    if PACKING.lines > 1:
+        scales = gl.full_like(words, 0) + square
+    words, scales = halves(words), halves(scales)
+    for half in gl.static_range(2):
+        a = decoded(words[half], scales[half], PACKING, inputs[1].dtype, mma_layout(TOKENS))
+        await_slot(inputs[0], 2 * count + half)
+        b = slot(inputs[1], 2 * count + half).permute((1, 0))
+        if FIRST and half == 0:
+            product = warpgroup_mma(a, b, product, use_acc=False, is_async=True)
+        else:
+            if PLAN.mode == 0 or (PLAN.mode == 2 and half == 0):
+                product = warpgroup_mma(a, b, warpgroup_mma_wait(0, deps=(product,)), is_async=True)
+            else:
+                product = warpgroup_mma(a, b, product, is_async=True)
+                product = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(product,)))
+            release(inputs[0], 2 * count + half - 1)
+        if half == 0:
+            release(weights[0], count)
+    return product
+
+
+@jit
+def _sum_decoded(
+    feeds: gl.tuple, terms: Terms, place: gl.tuple, count: gl.tensor, work: Work, SIDE: gl.constexpr, PLAN: gl.constexpr
+) -> gl.tuple:
+    """On 16-bit tensor cores. Unless the first step is apart from the loop, ptxas waits for each instruction."""
+    row, start, end = place
+    HEIGHT: gl.constexpr = PLAN.rows // 2
+    TOKENS: gl.constexpr = PLAN.tokens
+    zero = gl.zeros((HEIGHT, TOKENS), gl.float32, mma_layout(TOKENS))
+    square, coming = _square_scale(terms[0], row, start, work, PLAN), _square_scale(terms[0], row, start + STEP, work, PLAN)
+    product = _step(feeds, square, zero, count, True, SIDE, PLAN)
+    for k in range(start + STEP, end, STEP):
+        square = coming
+        count, coming = count + 1, _square_scale(terms[0], row, k + STEP, work, PLAN)
+        product = _step(feeds, square, product, count, False, SIDE, PLAN)
+    total = warpgroup_mma_wait(0, deps=(product,))
+    release(feeds[1][0], 2 * count + 1)
+    return (total,), count + 1
+
+
+@jit
+def _add_scaled(total: gl.tensor, product: gl.tensor, scales: gl.tensor) -> gl.tensor:
+    """LLVM would put plain sums off until the end of the step, and there are no registers to keep the products in."""
+    PTX: gl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(PTX, "=f,f,f,f", [product, scales, total], gl.float32, is_pure=False, pack=1)
+
+
+@jit
+def _sum_folded(
+    feeds: gl.tuple,
+    terms: Terms,
+    place: gl.tuple,
+    lines: gl.tensor,
+    count: gl.tensor,
+    work: Work,
+    SIDE: gl.constexpr,
+    PLAN: gl.constexpr,
+) -> gl.tuple:
+    """On FP8 tensor cores, whose sums keep about 14 bits. So each step starts from zero, and is added in float32.
+
+    There are registers for the sums of 128 tokens beside the totals of 256. One warpgroup adds while the other
+    multiplies.
+    """
+    weights, inputs = feeds
+    row, start, end = place
+    PACKING: gl.constexpr = PLAN.packing
+    HEIGHT: gl.constexpr = PLAN.rows // 2
+    WIDTH: gl.constexpr = min(PLAN.tokens, 128 if PLAN.mode == 0 and PLAN.rows == 128 else 64)
+    LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
+    zero = gl.zeros((HEIGHT, WIDTH), gl.float32, LAYOUT)
+    totals = (zero, zero, zero, zero)[: PLAN.tokens // WIDTH]
+    coming = _square_scale(terms[0], row, start, work, PLAN)
+    for k in range(start, end, STEP):
+        words, scales = _fetch(weights, count, 4, SIDE, PLAN)
+        a = folded(words, scales, lines, PACKING, LAYOUT)
+        square = scale_value(coming.to(gl.int32)) if PLAN.packing.lines > 1 else 1.0
+        coming = _square_scale(terms[0], row, k + STEP, work, PLAN)
+        await_slot(inputs[0], count)
+        added, spent = (), zero
+        if PLAN.mode == 2:
+            product = warpgroup_mma(a, slot(inputs[1], count).slice(0, WIDTH).permute((1, 0)), zero, use_acc=False, is_async=True)
+            release(weights[0], count)
+            for part in gl.static_range(len(totals)):
+                current = product
+                if part + 1 < len(totals):
+                    b = slot(inputs[1], count).slice((part + 1) * WIDTH, WIDTH).permute((1, 0))
+                    product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
+                spent = warpgroup_mma_wait(1 if part + 1 < len(totals) else 0, deps=(current,))
+                local = 1.0
+                if len(inputs) > 2:
+                    local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
+                added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
+        else:
+            for part in gl.static_range(len(totals)):
+                b = slot(inputs[1], count).slice(part * WIDTH, WIDTH).permute((1, 0))
+                product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
+                if part == 0:
+                    release(weights[0], count)
+                local = 1.0
+                if PLAN.mode == 0:
+                    spent = warpgroup_mma_wait(0, deps=(product,))
+                if len(inputs) > 2:
+                    local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
+                if PLAN.mode != 0:
+                    spent = warpgroup_mma_wait(0, deps=(product,))
+                added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
+        release(inputs[0], count)
+        totals, count = added, count + 1
+    return totals, count
+
+
+@jit
+def _store(
+    total: gl.tensor,
+    where: gl.tuple,
+    factors: gl.tensor,
+    terms: Terms,
+    outputs: Outputs,
+    work: Work,
+    PLAN: gl.constexpr,
+) -> None:
+    """Scale and transpose a few tokens at a time, and store them: with the bias, or as partial sums."""
+    unit, token, row = where
+    M, N, _, whole = work[:4]
+    HEIGHT: gl.constexpr = total.shape[0]
+    WIDTH: gl.constexpr = min(16, total.shape[1])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [HEIGHT // 64, 256 // HEIGHT], [0, 1])
+    rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))
+    factors = gl.convert_layout(factors, gl.SliceLayout(1, LAYOUT))[:, None]
+    shift = 0.0 if terms[4] is None else load_term(terms[4], row + rows, N, 0).to(gl.float32)
+    pieces = split_columns(total, WIDTH)
+    for index in gl.static_range(len(pieces)):
+        tokens = token + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+        inputs = load_term(None if PLAN.local else terms[3], tokens, M, 1)
+        piece = apply_factors(gl.convert_layout(pieces[index], LAYOUT), factors, inputs)
+        if outputs[1] is not None and unit >= whole:
+            first = outputs[1] + (unit - whole).to(gl.int64) * (PLAN.tokens * PLAN.rows)
+            gl.store(first + (tokens[None, :] & (PLAN.tokens - 1)) * PLAN.rows + (row & (PLAN.rows - 1)) + rows[:, None], piece)
+        else:
+            places = tokens.to(gl.int64)[None, :] * N + (row + rows)[:, None]
+            gl.store(outputs[0] + places, piece + shift, (tokens < M)[None, :] & (row + rows < N)[:, None])
+
+
+@jit
+def _multiply(
+    feeds: gl.tuple, terms: Terms, outputs: Outputs, work: Work, SIDE: gl.constexpr, PLAN: gl.constexpr
+) -> None:
+    HEIGHT: gl.constexpr = PLAN.rows // 2
+    FP8: gl.constexpr = feeds[1][1].dtype == gl.float8e4nv
+    factor = 1.0 if terms[2] is None else gl.load(terms[2].to(gl.pointer_type(gl.float32)))
+    count = gl.to_tensor(0)
+    for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
+        token, row, start, end = locate(unit, work, PLAN)
+        row += SIDE * HEIGHT
+        rows = row + gl.arange(0, HEIGHT, gl.SliceLayout(1, mma_layout(16)))
+        lines = None if terms[1] is None else gl.load(terms[1] + rows, rows < work[1], 127).to(gl.int32)
+        if FP8:
+            totals, count = _sum_folded(feeds, terms, (row, start, end), lines, count, work, SIDE, PLAN)
+        else:
+            totals, count = _sum_decoded(feeds, terms, (row, start, end), count, work, SIDE, PLAN)
+        gain = gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32) if lines is None else scale_value(lines)
+        for part in gl.static_range(len(totals)):
+            where = (unit, token + part * totals[0].shape[1], row)
+            _store(totals[part], where, gain * factor, terms, outputs, work, PLAN)
+
+
+@jit(do_not_specialize=["M", "K", "whole", "tail", "share", "units"])
+def hopper_frozen_kernel(
+    x: Descriptor,
+    codes: Descriptor,
+    scales: gl.tensor,
+    lines: gl.tensor,
+    factor: gl.tensor,
+    x_scales: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    partial_sums: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    whole: gl.tensor,
+    tail: gl.tensor,
+    share: gl.tensor,
+    units: gl.tensor,
+    PLAN: gl.constexpr,
+) -> None:
+    """Read x [M, K] and a packed weight [N, K]; write the whole tiles of x W^T plus the bias, and the tail's sums."""
+    weights = make_feed(codes, PLAN.weight_slots, PLAN.scale_words, gl.uint32)
+    inputs = make_feed(x, PLAN.input_slots, 1 if PLAN.local else 0, gl.float32)
+    work = (M, N, K, whole, tail, share, units)
+    gl.warp_specialize(
+        [
+            (_multiply, ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 0, PLAN)),
+            (_multiply, ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 1, PLAN)),
+            (load_weights, (codes, scales, weights, work, PLAN)),
+            (load_inputs, (x, x_scales, inputs, work, PLAN)),
+        ],
+        [4, 1, 1],
+        [PLAN.registers, PLAN.loader_registers, PLAN.loader_registers],
+    )
