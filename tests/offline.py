@@ -23,9 +23,12 @@ import gpuopt
 from gpuopt.nn.fusion import fuse
 from gpuopt.ops.matmul import config, launcher, multiply
 from gpuopt.quant.bitnet.function import bit_linear, round_tokens
+from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.frozen.function import frozen_linear
+from gpuopt.quant.frozen.hopper.launcher import multiply_codes
 from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
+from gpuopt.quant.operand import allocate
 from gpuopt.runtime import device, launch
 from tests.quant.adapted import Adapted
 from tests.quant.nodes import KINDS, Block
@@ -47,13 +50,22 @@ class OfflineDriver:
         return 0
 
 
-def spilled_bytes(kernel):
-    """Of each thread's registers."""
+def disassembled(kernel, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def spilled_bytes(kernel):
+    """Of each thread's registers."""
+    return int(re.search(r"STACK:(\d+)", disassembled(kernel, "-res-usage"))[1])
+
+
+def is_serialized(kernel):
+    """Whether ptxas waits for each warpgroup product, as it does where it cannot follow their registers."""
+    products = re.findall(r"GMMA.*", disassembled(kernel, "-sass"))
+    return all("gsb0" in product for product in products)
 
 
 def barriers_in_loops(ptx):
@@ -76,6 +88,7 @@ def summary(kernel):
         "jobs": [job.kind for job in constants.get("JOBS", ())],
         "packing": getattr(constants.get("PACKING"), "name", None),
         "spilled": spilled_bytes(kernel),
+        "serialized": kernel.name == "hopper_frozen_kernel" and is_serialized(kernel),
         "barriers": len(BARRIER.findall(ptx)),
         "barriers_in_loop": barriers_in_loops(ptx),
         "tf32": constants.get("TF32"),
@@ -100,6 +113,7 @@ def kind_of(launch, arguments):
         jobs,
         *parts,
         constants.get("LOCAL"),
+        getattr(constants.get("PLAN"), "packing", None),
         bool(constants.get("RANK")),
         constants.get("COLUMNS"),
         *(getattr(tensor, "dtype", None) for tensor in tensors),
@@ -253,18 +267,32 @@ def bit_linears():
     round_tokens(leaf(64, 768))
 
 
+def meta_parts(format, out_features):
+    types = part_types(PACKINGS[format], out_features, 8192)
+    return Packed(**{name: torch.empty(size, dtype=kind, device="meta") for name, (kind, size) in types.items()})
+
+
+def hopper_frozen_linears(gpu):
+    """Each way to read codes, in the tiles that take the most registers or shared memory."""
+    for format, tokens, dtype in (("mxfp8", 256, torch.bfloat16), ("nvfp4", 64, torch.float16), ("ternary", 32, None)):
+        x = leaf(tokens, 8192, dtype=dtype or torch.bfloat16)
+        frozen_linear(x, list(meta_parts(format, 8192)), leaf(8192, dtype=x.dtype), format, (8192, 8192), False)
+    for format, recipe in (("nvfp4", "mxfp8-local"), ("fp8-128x128", "mxfp8-local"), ("mxfp8", "mxfp8-folded")):
+        a = allocate(leaf(256, 8192), choose_encodings(gpu, gpuopt.Recipe.named(recipe)).x_rows.read, columns=False)
+        multiply_codes(gpu, a, PACKINGS[format], meta_parts(format, 16384), leaf(256, 16384), None)
+
+
 def frozen_linears():
     """Each decoder and each kind of tile, though not every pair of them."""
     for format, tokens, out_features, dtype in (
         ("mxfp8", 1, 4096, torch.bfloat16),
         ("nvfp4", 1, 28672, torch.bfloat16),
-        ("mxfp4", 100, 8192, torch.bfloat16),
+        ("mxfp4", 100, 8192, torch.float16),
         ("ternary", 1, 28672, torch.bfloat16),
         ("ternary", 16, 14336, torch.float16),
         ("quip-3", 1, 4096, torch.bfloat16),
     ):
-        types = part_types(PACKINGS[format], out_features, 8192)
-        packed = Packed(**{name: torch.empty(size, dtype=kind, device="meta") for name, (kind, size) in types.items()})
+        packed = meta_parts(format, out_features)
         frozen_linear(leaf(tokens, 8192, dtype=dtype), list(packed), None, format, (out_features, 8192), False)
     unpack(device.describe(torch.device("meta")), PACKINGS[format], packed, leaf(out_features, 8192))
 
@@ -331,6 +359,8 @@ def main(capability, options):
         adapted_nodes()
     bit_linears()
     frozen_linears()
+    if (gpu := device.describe(torch.device("meta"))).gluon:
+        hopper_frozen_linears(gpu)
     tiled_matmuls(capability)
     print(json.dumps([kernel if "ones" in options else summary(kernel) for kernel in compiled.values()]))
 

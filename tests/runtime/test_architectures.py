@@ -20,7 +20,7 @@ SOURCE = "".join(path.read_text() for path in ROOT.glob("gpuopt/**/*.py"))
 DEFINED = set(re.findall(r"def ([a-z]\w*_kernel)\(", SOURCE))
 # Bytes of each thread's registers. The warp-specialized kernels' are nearly all outside their inner loops.
 SPILLS = dict(scan_kernel=0, cast_kernel=64, frozen_matmul_kernel=64, hopper_fp8_kernel=128, hopper_matmul_kernel=64)
-SPILLS |= dict(hopper_fp8_activation_kernel=16)
+SPILLS |= dict(hopper_fp8_activation_kernel=16, hopper_frozen_kernel=128)
 JOBS = {"tiles", "rows", "squares", "strips", "blocks", "clear"}
 GLUON = {name for name in DEFINED if name.startswith("hopper_")}
 
@@ -96,7 +96,7 @@ def test_a_direct_launch_passes_what_tritons_own_does():
 
 
 def kernels_of(capability):
-    return DEFINED - (GLUON if capability != 90 else set())
+    return DEFINED - (GLUON | {"line_scales_kernel"} if capability != 90 else set())
 
 
 def assert_each_suits(capability, kernels):
@@ -113,6 +113,9 @@ def assert_each_suits(capability, kernels):
         elif kernel["name"] == "frozen_matmul_kernel":  # the only instruction that takes both operands from registers
             assert kernel["mma"] == ["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"], kernel
             assert not (kernel["shares_in_loop"] or kernel["barriers_in_loop"]), kernel
+        elif kernel["name"] == "hopper_frozen_kernel":
+            assert kernel["mma"] and all(("e4m3" in name) == kernel["fp8"] for name in kernel["mma"]), kernel
+            assert not kernel["serialized"], kernel
         elif "attention" in kernel["name"]:  # a tile of under 64 rows gets the older instruction
             allowed = (instruction, "mma.sync") if (kernel["held"] or 64) < 64 else instruction
             assert kernel["mma"] and all(name.startswith(allowed) for name in kernel["mma"]), kernel

@@ -72,7 +72,7 @@ _FINISH = 4.0  # the kernel that adds partial sums, before it reads any
 _PARTIAL_SUM = 2.8e-6  # writing one and reading it back
 
 
-def _schedules(config: MatmulConfig, tiles: int, K: int, sms: int) -> Iterator[Schedule]:
+def schedules(config: MatmulConfig, tiles: int, K: int, sms: int) -> Iterator[Schedule]:
     """No split, and the splits that spread a last, partly filled wave over more of the device or over a few waves."""
     yield Schedule(tiles, 0, 0, 0)
     tail, steps = tiles % sms, cdiv(K, config.tile_k)
@@ -113,7 +113,7 @@ def choose_matmul(
         for config in configs
         if (device.gluon and loads_fit and stores_fit) or not config.gluon
         if (device.capability >= 90 and loads_fit) or not config.tma
-        for schedule in _schedules(config, sum(config.tiles(*size[:3]) for size in sizes), K, device.sms)
+        for schedule in schedules(config, sum(config.tiles(*size[:3]) for size in sizes), K, device.sms)
         if not schedule.tail or all(size[3] == K for size in sizes)
     ]
     return min(choices, key=lambda choice: estimate(choice[0], choice[1], K, device.sms))

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.rounding import decode as decode_element
-from gpuopt.quant.cast.rounding import e4m3
 from gpuopt.quant.frozen.decoders import decode, fetch
 from gpuopt.runtime.tiles import inside, offsets, span, tile_at
 
@@ -143,28 +141,3 @@ def unpack_kernel(
     rows, columns = span(i, HEIGHT), span(j, WIDTH)
     values = tl.reshape(values, (HEIGHT, WIDTH)).to(tl.float32) * PACKING.gain
     tl.store(out + offsets(rows, columns, K, 1), values, inside(rows, columns, N, K))
-
-
-@triton.jit
-def line_scales_kernel(
-    scales: tl.tensor,
-    lines: tl.tensor,
-    N: tl.tensor,
-    blocks: tl.tensor,
-    PACKING: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Read block scales [N, blocks]; write for each row the least E8M0 scale under which any code of it fits E4M3."""
-    rows = span(tl.program_id(0), HEIGHT)
-    largest = tl.zeros((HEIGHT, WIDTH), tl.uint8)  # scales are not negative, so they order like their bytes
-    for first in range(0, blocks, WIDTH):
-        columns = first + tl.arange(0, WIDTH)
-        found = tl.load(scales + offsets(rows, columns, blocks, 1), inside(rows, columns, N, blocks), 0)
-        largest = tl.maximum(largest, found)
-    line = tl.max(largest, 1).to(tl.int32)
-    if PACKING.scale == "e4m3":
-        line = ((decode_element(line, e4m3(), False) * (6 / 448)).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
-    elif PACKING.element == "e2m1":
-        line = tl.maximum(line - 6, 0)
-    tl.store(lines + rows, line, rows < N)

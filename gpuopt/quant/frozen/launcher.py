@@ -8,6 +8,8 @@ import torch
 from triton import next_power_of_2
 
 from gpuopt.quant.frozen import kernels
+from gpuopt.quant.frozen.hopper import launcher as hopper
+from gpuopt.quant.frozen.hopper.config import takes_values
 from gpuopt.quant.frozen.layout import Packed, Packing
 from gpuopt.quant.frozen.quip.rotation import Rotation
 from gpuopt.quant.frozen.rotate_kernels import rotate_kernel
@@ -16,7 +18,7 @@ from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
 from gpuopt.runtime.memory import cdiv
 
 Tensor = torch.Tensor
-MOST_TOKENS = 128  # beyond it, decoding once for an ordinary matmul is faster
+MOST_TOKENS = 128  # for the plain kernel. Beyond it, decoding once for an ordinary matmul is faster
 UNPACK_TILE = Tile(16, 256, warps=4)
 
 
@@ -45,8 +47,12 @@ def _span(packing: Packing) -> int:
     return 16 if packing.bits == 8 else 32
 
 
-def decodes_in_registers(x: Tensor) -> bool:
-    return x.numel() <= MOST_TOKENS * x.shape[-1]
+def _sizes(x: Tensor, out: Tensor) -> tuple[int, int, int]:
+    return math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]
+
+
+def decodes_in_registers(device: Device, x: Tensor, packing: Packing, out: Tensor) -> bool:
+    return x.numel() <= MOST_TOKENS * x.shape[-1] or takes_values(device, packing, _sizes(x, out), x.dtype)
 
 
 def choose_frozen(device: Device, packing: Packing, sizes: tuple[int, int, int], dtype: torch.dtype) -> FrozenConfig:
@@ -119,7 +125,10 @@ def _plan(device: Device, packing: Packing, sizes: tuple[int, int, int], dtypes:
 
 
 def multiply(device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None) -> None:
-    sizes = math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]
+    sizes = _sizes(x, out)
+    if takes_values(device, packing, sizes, x.dtype):
+        hopper.multiply_values(device, x, packing, packed, out, bias)
+        return
     launch = _plan(device, packing, sizes, dtypes_of(x, bias))
     launch(x.contiguous(), out, None if bias is None else bias.contiguous(), *packed[:5])
 

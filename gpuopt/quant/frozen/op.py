@@ -1,6 +1,6 @@
 """The frozen Linear's op and its backward, and the op that decodes its weight.
 
-A few tokens meet the codes directly. Otherwise the weight is decoded once, for an ordinary matmul, and dropped. QuIP#
+Short inputs meet the codes directly. Otherwise the weight is decoded once, for an ordinary matmul, and dropped. QuIP#
 rotates the input before the product and the result after it. Backward is the same with the two sides exchanged.
 """
 
@@ -46,7 +46,7 @@ def _unpacked(device: Device, packing: Packing, packed: Packed, dtype: torch.dty
 def _product(
     device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None, backward: bool
 ) -> None:
-    if not backward and device.has_kernels and backend(device).decodes_in_registers(x):
+    if not backward and device.has_kernels and backend(device).decodes_in_registers(device, x, packing, out):
         backend(device).multiply(device, x, packing, packed, out, bias)
         return
     values = _unpacked(device, packing, packed, x.dtype)

@@ -1,28 +1,87 @@
-"""Launching Hopper's frozen matmul."""
+"""Launching Hopper's frozen matmul. Outputs are contiguous."""
+
+import functools
+import math
 
 import torch
 
-from gpuopt.ops.matmul.config import MatmulConfig, Schedule
 from gpuopt.ops.matmul.launcher import plan_finish
-from gpuopt.quant.frozen.hopper.config import STEP, FrozenPlan
-from gpuopt.runtime.launch import Launch
-from gpuopt.runtime.memory import round_up
+from gpuopt.quant.frozen.hopper.config import STEP, Sizes, choose, plan_for
+from gpuopt.quant.frozen.hopper.lines import line_scales_kernel
+from gpuopt.quant.frozen.layout import ROW_MULTIPLE, Packed, Packing
+from gpuopt.quant.operand import Encoding, Operand
+from gpuopt.runtime.device import Device
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
+from gpuopt.runtime.memory import ALIGNMENT, empty, round_up
 from gpuopt.runtime.tma import Describer
 
+Tensor = torch.Tensor
+_LINES = Tile(4, 512, warps=4)
 
-def launches(device, plan, schedule, sizes, dtype):
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    device: Device, packing: Packing, sizes: Sizes, encoding: Encoding | None, dtypes: Dtypes
+) -> tuple[Launch, Launch, int]:
+    """The product, the launch that finishes its tail, and how many partial sums pass between them."""
+    # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.quant.frozen.hopper.kernels import hopper_frozen_kernel
 
-    M, N, K = sizes
-    bits = plan.packing.bits
-    item = torch.float16 if 4 // dtype.itemsize * bits == 16 else torch.int32
-    pitch = round_up(K, 64) * bits // 8 // item.itemsize
-    descriptors = [
+    (M, N, K), dtype = sizes, dtypes[0] if encoding is None else encoding.format.element.dtype
+    assert dtype is not None
+    config, schedule, _ = choose(device, packing, sizes, encoding is not None)
+    plan = plan_for(device, packing, config, encoding)
+    # A thread's run of codes is an item, if it is no shorter than 16 bits.
+    item = torch.float16 if 4 // dtype.itemsize * packing.bits == 16 else torch.int32
+    pitch, width = (length * packing.bits // (8 * item.itemsize) for length in (round_up(K, ROW_MULTIPLE), STEP))
+    descriptors = (
         Describer(dtype, (M, K), (K, 1), (plan.tokens, 128 // dtype.itemsize), True),
-        Describer(item, (N, pitch), (pitch, 1), (plan.rows, STEP * bits // 8 // item.itemsize), True),
-    ]
+        Describer(item, (N, pitch), (pitch, 1), (plan.rows, width), True),
+    )
     scalars = (*sizes, schedule.whole, schedule.tail, schedule.share, schedule.units)
-    constants = dict(PLAN=plan, num_warps=4, maxnreg=168 if plan.resident == 1 else 80)
-    product = Launch(hopper_frozen_kernel, min(schedule.units, device.sms * plan.resident), scalars, constants, descriptors)
-    config = MatmulConfig(True, plan.tokens, plan.rows, STEP, 0, 4, 1.0)
-    return product, plan_finish(config, schedule, M, N, schedule.tail)
+    constants = dict(PLAN=plan, num_warps=4, maxnreg=168)
+    product = Launch(hopper_frozen_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
+    partial_count = schedule.tail * schedule.splits * plan.tokens * plan.rows
+    return product, plan_finish(config, schedule, M, N, schedule.tail), partial_count
+
+
+def _run(
+    plan: tuple[Launch, Launch, int],
+    x: Tensor,
+    x_scales: Tensor | None,
+    packed: Packed,
+    lines: Tensor | None,
+    out: Tensor,
+    bias: Tensor | None,
+) -> None:
+    product, finish, partial_count = plan
+    partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
+    bias = None if bias is None else bias.contiguous()
+    product(x, packed.codes, packed.scales, lines, packed.factor, x_scales, bias, out, partial_sums)
+    finish(partial_sums, out, None, bias, None)
+
+
+def multiply_values(
+    device: Device, x: Tensor, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None
+) -> None:
+    """Write x W^T plus the bias, on 16-bit tensor cores. For what `takes_values`."""
+    sizes, x = (math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]), x.contiguous()
+    plan = _plan(device, packing, sizes, None, dtypes_of(x, bias))
+    _run(plan, x.clone() if x.data_ptr() % ALIGNMENT else x, None, packed, None, out, bias)
+
+
+def multiply_codes(
+    device: Device, a: Operand, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None
+) -> None:
+    """Write a W^T plus the bias, on FP8 tensor cores. For what `takes_codes`, and a folded or local copy in E4M3.
+
+    Block FP8 keeps its values, and its scales apply to the partial sums. Other formats are folded in registers, to the
+    codes and scales of the row copy that `fold` writes. This can be a part of a plan.
+    """
+    assert packed.scales is not None
+    sizes, lines = (a.data.shape[0], out.shape[-1], a.data.shape[1]), None
+    if packing.lines == 1:
+        lines = empty(out, sizes[1:2], torch.uint8)
+        constants = _LINES.constants(PACKING=packing, ENCODING=a.encoding)
+        Launch(line_scales_kernel, _LINES.programs(sizes[1], 1), packed.scales.shape, constants)(packed.scales, lines)
+    _run(_plan(device, packing, sizes, a.encoding, dtypes_of(out, bias)), a.data, a.scale, packed, lines, out, bias)
