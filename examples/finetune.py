@@ -20,19 +20,22 @@ SIZES = {
 }
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def make_parser(description: str | None, output: str, lr: float) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text (default: Python's standard library)")
-    parser.add_argument("--output", type=Path, default=Path("runs/finetuned"), metavar="FOLDER")
+    parser.add_argument("--output", type=Path, default=Path(output), metavar="FOLDER")
     parser.add_argument("--recipe", choices=RECIPES, default="mxfp8", help="bf16 converts nothing")
     parser.add_argument("--device", choices=tuple(SIZES), default="cuda" if torch.cuda.is_available() else "cpu")
     for size in SIZES["cpu"]:
         parser.add_argument(f"--{size.replace('_', '-')}", type=positive, help="default: sized for the device")
-    parser.add_argument("--lr", type=float, default=1e-4, help="peak learning rate (default: 1e-4)")
+    parser.add_argument("--lr", type=float, default=lr, help="peak learning rate (default: %(default)s)")
     parser.add_argument("--prompt", default="def mean(values):", help="for the fine-tuned model to continue")
-    args = parser.parse_args()
+    return parser
 
+
+def checked(parser: argparse.ArgumentParser, args: argparse.Namespace) -> argparse.Namespace:
+    """The arguments, with the device's size for each that was not given."""
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: PyTorch sees no GPU")
     if not 0 < args.lr < math.inf:
@@ -57,12 +60,25 @@ def tokenize(tokenizer: Any, args: argparse.Namespace) -> tuple[torch.Tensor, to
     return sequences[~held_out], sequences[held_out][:: math.ceil(count // every / args.held_out)]
 
 
+def load(args: argparse.Namespace, dtype: torch.dtype) -> tuple[Any, Any, torch.Tensor, torch.Tensor]:
+    """The model, its tokenizer, and the training and held-out sequences."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load {args.model}: {error}")
+    try:
+        return model, tokenizer, *tokenize(tokenizer, args)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot train on {args.data or 'the standard library'}: {getattr(error, 'strerror', error)}")
+
+
 def dataset(sequences: torch.Tensor) -> torch.utils.data.Dataset:
     return torch.utils.data.StackDataset(input_ids=sequences, labels=sequences)  # type: ignore[arg-type]
 
 
-def make_trainer(model: torch.nn.Module, train: torch.Tensor, held_out: torch.Tensor, args: argparse.Namespace) -> Any:
-    options = TrainingArguments(
+def training_options(args: argparse.Namespace) -> dict[str, Any]:
+    return dict(
         output_dir=str(args.output),
         max_steps=args.steps,
         per_device_train_batch_size=args.batch,
@@ -71,33 +87,33 @@ def make_trainer(model: torch.nn.Module, train: torch.Tensor, held_out: torch.Te
         warmup_steps=args.steps // 10,
         logging_steps=max(args.steps // 5, 1),
         use_cpu=args.device == "cpu",
-        bf16=args.device == "cuda",  # autocast over float32 weights; most CPUs are slow in bfloat16
+        bf16=args.device == "cuda",  # autocast; most CPUs are slow in bfloat16
         save_strategy="no",
         report_to="none",
     )
+
+
+def make_trainer(model: torch.nn.Module, train: torch.Tensor, held_out: torch.Tensor, args: argparse.Namespace) -> Any:
+    options = TrainingArguments(**training_options(args))
     return Trainer(model, options, train_dataset=dataset(train), eval_dataset=dataset(held_out))
 
 
-def continue_prompt(args: argparse.Namespace) -> str:
-    """The saved model is an ordinary one: nothing here uses gpuopt."""
+def show(reloaded: Any, losses: dict[str, float], held_out: torch.Tensor, args: argparse.Namespace) -> None:
+    """Print each loss against the first, and how the reloaded model continues the prompt."""
     tokenizer = AutoTokenizer.from_pretrained(args.output)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.output)
     prompt = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(args.device)
-    tokens = model.to(args.device).generate(**prompt, max_new_tokens=32, do_sample=False, use_cache=True)
-    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    tokens = reloaded.to(args.device).generate(**prompt, max_new_tokens=32, do_sample=False, use_cache=True)
+    text = tokenizer.decode(tokens[0], skip_special_tokens=True)
+    print(f"\nHeld-out loss over {len(held_out)} sequences of {args.context} tokens")
+    for stage, loss in losses.items():
+        print(f"  {stage:12}{loss:8.4f}{loss / next(iter(losses.values())) - 1:+9.2%}")
+    print(f"\nSaved in {args.output}. Reloaded without gpuopt, it writes:\n\n{text}")
 
 
 def main() -> None:
-    args = parse()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {args.model}: {error}")
-    try:
-        train, held_out = tokenize(tokenizer, args)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Cannot train on {args.data or 'the standard library'}: {getattr(error, 'strerror', error)}")
+    parser = make_parser(__doc__, "runs/finetuned", lr=1e-4)
+    args = checked(parser, parser.parse_args())
+    model, tokenizer, train, held_out = load(args, torch.float32)
 
     trainer = make_trainer(model, train, held_out, args)
     losses = {"as loaded": trainer.evaluate()["eval_loss"]}
@@ -107,15 +123,9 @@ def main() -> None:
     trainer.train()
     losses["fine-tuned"] = trainer.evaluate()["eval_loss"]
     trainer.save_model()
-    if not trainer.is_world_process_zero():
-        return
-    tokenizer.save_pretrained(args.output)
-
-    text = continue_prompt(args)
-    print(f"\nHeld-out loss over {len(held_out)} sequences of {args.context} tokens")
-    for stage, loss in losses.items():
-        print(f"  {stage:12}{loss:8.4f}{loss / losses['as loaded'] - 1:+9.2%}")
-    print(f"\nSaved in {args.output}. Reloaded without gpuopt, it writes:\n\n{text}")
+    if trainer.is_world_process_zero():
+        tokenizer.save_pretrained(args.output)
+        show(AutoModelForCausalLM.from_pretrained(args.output), losses, held_out, args)  # an ordinary model
 
 
 if __name__ == "__main__":
