@@ -11,7 +11,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import attention, bitnet, convergence, frozen, kernels, linear, loss, model, rows, tiled
+from benchmarks import attention, bitnet, convergence, fits, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.jobs import JOBS
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row, markdown
@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
     for run in (
         model.jobs,
         model.lora,
+        fits.fits,
         model.lengths,
         model.smollm3,
         model.llama,
@@ -81,7 +82,7 @@ def main() -> None:
         sys.exit("The benchmarks need Triton and an NVIDIA GPU, Ampere or newer.")
 
     peers = {"torchao": HAS_TORCHAO, "liger-kernel": rows.HAS_LIGER, "transformers": model.HAS_TRANSFORMERS}
-    peers["peft"] = model.HAS_PEFT
+    peers |= {"peft": model.HAS_PEFT, "bitsandbytes": fits.HAS_BITSANDBYTES}
     packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}
