@@ -48,9 +48,9 @@ def _speeds(shape: tuple[int, int], counts: Sequence[int]) -> Iterator[Row]:
 
 def frozen() -> Iterator[Row]:
     """Speed as a multiple of bf16 F.linear's, in kernel time with a cold L2. QuIP#'s includes its rotations."""
-    yield from _speeds((8192, 28672), (1, 8, 16, 64, 256, 4096))
-    yield from _speeds((28672, 8192), (1, 16))
-    yield from _speeds((4096, 4096), (1, 16))
+    yield from _speeds((8192, 28672), (1, 8, 16, 32, 64, 128, 256, 512, 4096))
+    yield from _speeds((28672, 8192), (1, 16, 64, 256))
+    yield from _speeds((4096, 4096), (1, 16, 64, 256))
 
 
 def _stacked(model: Model, layer: nn.Module) -> Model:
