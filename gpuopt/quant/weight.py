@@ -12,12 +12,13 @@ from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen import op as frozen
 from gpuopt.quant.frozen.fold import fold
+from gpuopt.quant.frozen.hopper.config import takes_codes
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
-from gpuopt.quant.operand import Encoding, Operand, allocate_lines, name_copy
+from gpuopt.quant.operand import Encoding, LowRank, Operand, allocate_lines, name_copy
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.checks import check_companion, check_float_tensor
 from gpuopt.runtime.device import Device, describe
-from gpuopt.runtime.memory import empty
+from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.plan import Tensors
 from gpuopt.runtime.recording import compute
 
@@ -79,6 +80,37 @@ def folded(device: Device, weight: QuantizedWeight, encoding: Encoding, columns:
     packed, (lines, length) = _packed(weight), weight.shape[:: -1 if columns else 1]
     copy = allocate_lines(packed.codes, lines, length, encoding)
     return [partial(fold, device, PACKINGS[weight.format], packed, copy, columns)], copy
+
+
+def folds_in_registers(device: Device, weight: QuantizedWeight, rows: Operand, encoding: Encoding | None) -> bool:
+    """Whether `multiply_stored` takes these rows of X, and is faster than making a copy of W in this encoding."""
+    assert weight.format is not None
+    is_e4m3 = rows.encoding.format is FORMATS["mxfp8"] and folds_to(encoding)
+    return is_e4m3 and takes_codes(device, PACKINGS[weight.format], rows.data.shape[0], *weight.shape)
+
+
+def multiply_stored(
+    device: Device,
+    rows: Operand,
+    weight: QuantizedWeight,
+    out: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    term: LowRank | None,
+) -> None:
+    """Write a `Product` of a frozen weight with no copy of that. With so few tokens, the rest is added in place."""
+    from gpuopt.quant.frozen.hopper.launcher import multiply_codes
+
+    assert weight.format is not None
+    multiply_codes(device, rows, PACKINGS[weight.format], _packed(weight), out, bias)
+    if term is not None:
+        compute(_add_product, as_matrix(out), term.left, term.right)
+    if residual is not None:
+        compute(Tensor.add_, as_matrix(out), residual)
+
+
+def _add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    out.addmm_(left.to(out.dtype), right.to(out.dtype).t())
 
 
 def decoded(device: Device, weight: QuantizedWeight) -> tuple[list[Step], Tensor]:

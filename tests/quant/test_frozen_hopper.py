@@ -124,7 +124,10 @@ def test_every_step_is_scheduled(fp8):
     for sizes in [(1, 1, 8), (17, 100000, 128), (64, 8192, 28672), (300, 17000, 4104), (512, 128, 65536)]:
         tile, schedule, _ = config.choose(H100, PACKINGS["nvfp4"], sizes, fp8)
         assert schedule.whole + schedule.tail == tile.tiles(1, *sizes[:2])
-        assert not schedule.tail or (schedule.share % config.STEP, cdiv(sizes[2], schedule.share)) == (0, schedule.splits)
+        assert not schedule.tail or (schedule.share % config.STEP, cdiv(sizes[2], schedule.share)) == (
+            0,
+            schedule.splits,
+        )
 
 
 @pytest.mark.parametrize("format", [*SCALED, "ternary"])

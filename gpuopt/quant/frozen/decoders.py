@@ -52,9 +52,7 @@ def _e4m3(words: tl.tensor) -> tl.tensor:
 def _e2m1(words: tl.tensor) -> tl.tensor:
     """Likewise times 2^-126. One product copies each code to the place of the sign and to that of the other bits."""
     low, high = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
-    codes = _in_turn(
-        pick(low, high, 0x8480), pick(low, high, 0x8581), pick(low, high, 0x8682), pick(low, high, 0x8783)
-    )
+    codes = _in_turn(pick(low, high, 0x8480), pick(low, high, 0x8581), pick(low, high, 0x8682), pick(low, high, 0x8783))
     return (codes * 0x1040) & _pair(0x81C0)
 
 

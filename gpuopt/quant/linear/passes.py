@@ -26,7 +26,15 @@ from gpuopt.quant.lowrank.request import DTYPE, Thin, padded_rank
 from gpuopt.quant.matmul import can_share, in_epilogue, matmul
 from gpuopt.quant.operand import LowRank, Operand, Product, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import Recipe
-from gpuopt.quant.weight import FROZEN_PARTS, QuantizedWeight, decoded, folded, folds_to
+from gpuopt.quant.weight import (
+    FROZEN_PARTS,
+    QuantizedWeight,
+    decoded,
+    folded,
+    folds_in_registers,
+    folds_to,
+    multiply_stored,
+)
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.plan import Tensors, planned
@@ -84,18 +92,23 @@ class _Pass:
             self.steps += [cast for casts, _ in group for cast in casts]
             self.steps.append(partial(self._run, [term for _, term in group], left.read, right.read))
 
+    def frozen(self, index: int) -> QuantizedWeight | None:
+        if (format := self.spec.format(index)) is None:
+            return None
+        names = {part: f"{index}.weight.{part}" for part in FROZEN_PARTS}
+        parts = {part: self.tensors[name] for part, name in names.items() if name in self.tensors}
+        return QuantizedWeight(parts, self.features[index], format)
+
     def weight(self, index: int, stages: Stages, columns: bool) -> tuple[list[Step], Lines]:
         """The row copy or the column copy of a weight, and the steps that make it, unless it has been made."""
-        name, format, steps = f"{index}.weight", self.spec.format(index), list[Step]()
+        name, weight, steps = f"{index}.weight", self.frozen(index), list[Step]()
         if (saved := find_copy(self.tensors, f"{name}.{'columns' if columns else 'rows'}", stages.stored)) is not None:
             return steps, saved
-        if format is None:
+        if weight is None:
             matrix = self.tensors[name]
+        elif stages.stored is not None and folds_to(stages.stored):
+            return folded(self.device, weight, stages.stored, columns)
         else:
-            parts = {part: self.tensors[f"{name}.{part}"] for part in FROZEN_PARTS if f"{name}.{part}" in self.tensors}
-            weight = QuantizedWeight(parts, self.features[index], format)
-            if stages.stored is not None and folds_to(stages.stored):
-                return folded(self.device, weight, stages.stored, columns)
             steps, matrix = decoded(self.device, weight)
         lines = _room(matrix, stages, columns)
         return [*steps, Cast(matrix, (self.copies(name, lines, self.encodings.w_columns),))], lines
@@ -125,14 +138,20 @@ class _Forward(_Pass):
         rows = _room(source.x, encodings.x_rows, False)
         source = source._replace(targets=(self.copies(name, rows, encodings.x_columns),))
         thin = [product for index in indices for product in self.adapters.of_input(index)]
-        for index in indices:
-            casts, w_rows = self.weight(index, encodings.w_rows, False)
-            out, bias = self.made[f"{index}.y"], self.tensors.get(f"{index}.bias")
-            products.append((casts, (rows, w_rows, out, bias, residual, self.adapters.terms.get(index))))
         # A plain input follows its weight, since a scan starts at the end.
-        place = int(source.prologue is None and not thin and self.spec.format(indices[0]) is None)
-        products[0][0][place:place] = self.adapters.cast(source, thin) + self.adapters.finish()
-        self.multiply(products, encodings.x_rows, encodings.w_rows)
+        follows = source.prologue is None and not thin and self.spec.format(indices[0]) is None
+        casts = self.adapters.cast(source, thin) + self.adapters.finish()
+        self.steps += [] if follows else casts
+        for index in indices:
+            rest = self.made[f"{index}.y"], self.tensors.get(f"{index}.bias"), residual, self.adapters.terms.get(index)
+            weight, stored = self.frozen(index), encodings.w_rows.stored
+            if weight and isinstance(rows, Operand) and folds_in_registers(self.device, weight, rows, stored):
+                self.steps.append(partial(multiply_stored, self.device, rows, weight, *rest))
+            else:
+                steps, w_rows = self.weight(index, encodings.w_rows, False)
+                products.append((steps + casts * (follows and index == indices[0]), (rows, w_rows, *rest)))
+        if products:
+            self.multiply(products, encodings.x_rows, encodings.w_rows)
 
 
 def _norm_prologue(spec: Spec, tensors: Tensors, *sums: Tensor) -> tuple[Any, ...]:

@@ -66,14 +66,21 @@ def plan_for(device: Device, packing: Packing, tile: MatmulConfig, encoding: Enc
     """The rings fill the shared memory that the epilogue leaves, and reach about equally far along K."""
     tokens, rows, local = tile.tile_m, tile.tile_n, encoding is not None and encoding.local
     room = device.shared_bytes - 128 * rows - 2048
-    weight_bytes, input_bytes = rows * (STEP * packing.bits // 8 + 4 * _scale_words(packing)), tokens * (128 + 4 * local)
+    weight_bytes, input_bytes = (
+        rows * (STEP * packing.bits // 8 + 4 * _scale_words(packing)),
+        tokens * (128 + 4 * local),
+    )
     per_step = 2 if encoding is None else 1
-    input_slots = min(per_step * room // (weight_bytes + per_step * input_bytes), (room - 3 * weight_bytes) // input_bytes, 8)
+    input_slots = min(
+        per_step * room // (weight_bytes + per_step * input_bytes), (room - 3 * weight_bytes) // input_bytes, 8
+    )
     weight_slots = min((room - input_slots * input_bytes) // weight_bytes, 12)
     return FrozenPlan(packing, tokens, rows, weight_slots, input_slots, local, 1, int(encoding is None))
 
 
-def _estimate(device: Device, packing: Packing, sizes: Sizes, fp8: bool, tile: MatmulConfig, schedule: Schedule) -> float:
+def _estimate(
+    device: Device, packing: Packing, sizes: Sizes, fp8: bool, tile: MatmulConfig, schedule: Schedule
+) -> float:
     _, N, K = sizes
     area, parts = tile.tile_m * tile.tile_n, schedule.tail * schedule.splits
     step = max(area * (2.6e-5 if fp8 else 4.2e-5), tile.tile_n * 3.3e-3)
@@ -82,7 +89,11 @@ def _estimate(device: Device, packing: Packing, sizes: Sizes, fp8: bool, tile: M
         return cdiv(units, device.sms) * (1.0 + cdiv(length, STEP) * step)
 
     reading = N * K * packing.bits / 8 / 2.6e6
-    return 6 + max(waves(schedule.whole, K) + waves(parts, schedule.share), reading) + (3 + parts * area * 2e-6 if parts else 0)
+    return (
+        6
+        + max(waves(schedule.whole, K) + waves(parts, schedule.share), reading)
+        + (3 + parts * area * 2e-6 if parts else 0)
+    )
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -102,7 +113,12 @@ def _fits(device: Device, packing: Packing, sizes: Sizes) -> bool:
 
 
 def takes_values(device: Device, packing: Packing, sizes: Sizes, dtype: torch.dtype) -> bool:
-    if not 16 < sizes[0] <= 1024 or dtype.itemsize != 2 or 2 * sizes[2] % ALIGNMENT or not _fits(device, packing, sizes):
+    if (
+        not 16 < sizes[0] <= 1024
+        or dtype.itemsize != 2
+        or 2 * sizes[2] % ALIGNMENT
+        or not _fits(device, packing, sizes)
+    ):
         return False
     return not (dtype == torch.float16 and packing.scale == "e8m0" and sizes[0] <= 128)
 

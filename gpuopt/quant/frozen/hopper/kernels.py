@@ -24,7 +24,9 @@ def _fetch(weights: Feed, count: gl.tensor, RUN: gl.constexpr, SIDE: gl.constexp
     HEIGHT: gl.constexpr = PLAN.rows // 2
     await_slot(weights[0], count)
     words = load_words(slot(weights[1], count).slice(SIDE * HEIGHT, HEIGHT), RUN * PLAN.packing.bits)
-    return words, load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words) if len(weights) > 2 else words
+    return words, load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words) if len(
+        weights
+    ) > 2 else words
 
 
 @jit
@@ -84,7 +86,10 @@ def _sum_decoded(
     HEIGHT: gl.constexpr = PLAN.rows // 2
     TOKENS: gl.constexpr = PLAN.tokens
     zero = gl.zeros((HEIGHT, TOKENS), gl.float32, mma_layout(TOKENS))
-    square, coming = _square_scale(terms[0], row, start, work, PLAN), _square_scale(terms[0], row, start + STEP, work, PLAN)
+    square, coming = (
+        _square_scale(terms[0], row, start, work, PLAN),
+        _square_scale(terms[0], row, start + STEP, work, PLAN),
+    )
     product = _step(feeds, square, zero, count, True, SIDE, PLAN)
     for k in range(start + STEP, end, STEP):
         square = coming
@@ -135,7 +140,9 @@ def _sum_folded(
         await_slot(inputs[0], count)
         added, spent = (), zero
         if PLAN.mode == 2:
-            product = warpgroup_mma(a, slot(inputs[1], count).slice(0, WIDTH).permute((1, 0)), zero, use_acc=False, is_async=True)
+            product = warpgroup_mma(
+                a, slot(inputs[1], count).slice(0, WIDTH).permute((1, 0)), zero, use_acc=False, is_async=True
+            )
             release(weights[0], count)
             for part in gl.static_range(len(totals)):
                 current = product
@@ -192,7 +199,10 @@ def _store(
         piece = apply_factors(gl.convert_layout(pieces[index], LAYOUT), factors, inputs)
         if outputs[1] is not None and unit >= whole:
             first = outputs[1] + (unit - whole).to(gl.int64) * (PLAN.tokens * PLAN.rows)
-            gl.store(first + (tokens[None, :] & (PLAN.tokens - 1)) * PLAN.rows + (row & (PLAN.rows - 1)) + rows[:, None], piece)
+            gl.store(
+                first + (tokens[None, :] & (PLAN.tokens - 1)) * PLAN.rows + (row & (PLAN.rows - 1)) + rows[:, None],
+                piece,
+            )
         else:
             places = tokens.to(gl.int64)[None, :] * N + (row + rows)[:, None]
             gl.store(outputs[0] + places, piece + shift, (tokens < M)[None, :] & (row + rows < N)[:, None])
@@ -215,7 +225,11 @@ def _multiply(
             totals, count = _sum_folded(feeds, terms, (row, start, end), lines, count, work, SIDE, PLAN)
         else:
             totals, count = _sum_decoded(feeds, terms, (row, start, end), count, work, SIDE, PLAN)
-        gain = gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32) if lines is None else scale_value(lines)
+        gain = (
+            gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32)
+            if lines is None
+            else scale_value(lines)
+        )
         for part in gl.static_range(len(totals)):
             where = (unit, token + part * totals[0].shape[1], row)
             _store(totals[part], where, gain * factor, terms, outputs, work, PLAN)
@@ -247,8 +261,14 @@ def hopper_frozen_kernel(
     work = (M, N, K, whole, tail, share, units)
     gl.warp_specialize(
         [
-            (_multiply, ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 0, PLAN)),
-            (_multiply, ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 1, PLAN)),
+            (
+                _multiply,
+                ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 0, PLAN),
+            ),
+            (
+                _multiply,
+                ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 1, PLAN),
+            ),
             (load_weights, (codes, scales, weights, work, PLAN)),
             (load_inputs, (x, x_scales, inputs, work, PLAN)),
         ],
