@@ -157,7 +157,7 @@ def test_odd_shapes(hopper, force, format):
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 def test_every_code_meets_every_scale(hopper, format):
-    """Each token picks out one column. Rows take different ranges of scales, so some codes fold to subnormals or zero."""
+    """Each token picks out one column. Rows differ in their range of scales, so some codes fold to subnormals or 0."""
     packed = random_parts(format, 256, 512, hopper)
     spread = torch.arange(256, device=hopper)[:, None]
     packed.scales.random_(256).copy_(packed.scales % (spread // 2).clamp(min=1) + (0 if format == "nvfp4" else 60))

@@ -42,9 +42,11 @@ def square_tops_kernel(
     stored = tl.load(scales + tl.program_id(0)).to(tl.int32)
     if stored == 127:
         i, j = tile_at(tl.program_id(0), K, WIDTH)
-        rows, columns = span(i, HEIGHT), span(j, WIDTH)
-        square = tl.load(codes + offsets(rows, columns, K, 1), inside(rows, columns, N, K), 0)
-        stored = tl.where(tl.max(square.to(tl.int32) & 0x7F) > 0, stored, 0)
+        columns, bits = span(j, WIDTH), tl.zeros((8, WIDTH), tl.uint8)
+        for band in range(HEIGHT // 8):
+            rows = span(i * (HEIGHT // 8) + band, 8)
+            bits |= tl.load(codes + offsets(rows, columns, K, 1), inside(rows, columns, N, K), 0)
+        stored = tl.where(tl.max(bits.to(tl.int32) & 0x7F) > 0, stored, 0)
     tl.store(tops + tl.program_id(0), stored)
 
 
@@ -69,6 +71,22 @@ def _line_bytes(
     top = tl.max(largest, 1)
     value = scale_value(top) if PACKING.scale == "e8m0" else decode(top, e4m3(), False)
     return scale_byte(abs_bits(value * (448.0 if PACKING.bits == 8 else 6.0)), ENCODING)
+
+
+@triton.jit
+def line_scales_kernel(
+    scales: tl.tensor,
+    lines: tl.tensor,
+    N: tl.tensor,
+    blocks: tl.tensor,
+    PACKING: tl.constexpr,
+    ENCODING: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Read block scales [N, blocks]; write each row's E8M0 scale, for a matmul that folds in its registers."""
+    rows = span(tl.program_id(0), HEIGHT)
+    tl.store(lines + rows, _line_bytes(scales, rows, (N, blocks), (blocks, 1), WIDTH, PACKING, ENCODING), rows < N)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Loading a frozen matmul's operands into shared memory, as Gluon device functions.
 
-The weight comes from memory and x mostly from the L2 cache, so each has a warp and a ring of its own. TMA loads both and
-pads their edges with zeros. Rows of scales are too short and too loosely aligned for it, and are copied word by word.
+The weight comes from memory and x mostly from the L2 cache, so each has a warp and a ring of its own. TMA loads both,
+and pads their edges with zeros. Rows of scales are too short and too loosely aligned for it, and are copied by words.
 """
 
 from typing import TypeAlias
@@ -79,7 +79,7 @@ def load_inputs(x: Descriptor, scales: gl.tensor, feed: Feed, work: Work, PLAN: 
             tma_load(x, [token, k], loaded, slot(feed[1], count))
             if len(feed) > 2:
                 lines, words = _places(feed[2])
-                first = scales + ((k >> 8).to(gl.int64) * M + token)
+                first = scales + (gl.cast(k >> 8, gl.int64) * M + token)
                 copy_load(slot(feed[2], count), first + (lines + words), lines < M - token)
                 arrive_after_copies(loaded, increment_count=False)
             count += 1

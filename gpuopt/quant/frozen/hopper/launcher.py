@@ -6,8 +6,8 @@ import math
 import torch
 
 from gpuopt.ops.matmul.launcher import plan_finish
+from gpuopt.quant.frozen.fold.kernels import line_scales_kernel
 from gpuopt.quant.frozen.hopper.config import STEP, Sizes, choose, plan_for
-from gpuopt.quant.frozen.hopper.lines import line_scales_kernel
 from gpuopt.quant.frozen.layout import ROW_MULTIPLE, Packed, Packing
 from gpuopt.quant.operand import Encoding, Operand
 from gpuopt.runtime.device import Device
