@@ -30,15 +30,18 @@ from gpuopt.quant.frozen.layout import PACKINGS
 LAYERS, PROMPT, GENERATED = 32, 128, 20
 
 
-def _speeds(shape: tuple[int, int], counts: Sequence[int]) -> Iterator[Row]:
+def _speeds(shape: tuple[int, int], counts: Sequence[int], converted: bool = False) -> Iterator[Row]:
     linear = nn.Linear(shape[1], shape[0], bias=False, device="cuda", dtype=torch.bfloat16)
-    layers: dict[str, Any] = {format: copy.deepcopy(linear) for format in PACKINGS}
+    formats = [format for format, packing in PACKINGS.items() if packing.block or not converted]
+    layers: dict[str, Any] = {format: copy.deepcopy(linear) for format in formats}
     for format, layer in layers.items():
         gpuopt.freeze(layer, format)
+        if converted:
+            gpuopt.convert(layer, include_head=True)
     for tokens in counts:
         x = random_matrix(tokens, shape[1])
         for format, layer in layers.items():
-            checked_error(format, layer(x), F.linear(x, layer.dequantize(x.dtype)), 1e-2)
+            checked_error(format, layer(x), F.linear(x, layer.dequantize(x.dtype)), 5e-2 if converted else 1e-2)
         works = {name: partial(layer, x) for name, layer in {"bf16": linear, **layers}.items()}
         with torch.no_grad():
             seconds = kernel_seconds(works, 9)
@@ -51,6 +54,12 @@ def frozen() -> Iterator[Row]:
     yield from _speeds((8192, 28672), (1, 8, 16, 32, 64, 128, 256, 512, 4096))
     yield from _speeds((28672, 8192), (1, 16, 64, 256))
     yield from _speeds((4096, 4096), (1, 16, 64, 256))
+
+
+def frozen_fp8() -> Iterator[Row]:
+    """The same after `convert`, with FP8 activations. Their cast is included."""
+    yield from _speeds((8192, 28672), (1, 64, 256, 1024, 4096), converted=True)
+    yield from _speeds((4096, 4096), (1, 256, 4096), converted=True)
 
 
 def _stacked(model: Model, layer: nn.Module) -> Model:
