@@ -17,7 +17,7 @@ from gpuopt.nn.activation import GELU
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.linear import Quantized
-from gpuopt.nn.observers import plain_class
+from gpuopt.nn.observers import child_of, plain_class
 from gpuopt.ops.activation.function import APPROXIMATIONS
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_dtensor
 from gpuopt.runtime.compat import FakeTensor
@@ -76,7 +76,7 @@ def find_linears(model: nn.Module) -> Linears:
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost stacks of blocks: modules that hold Linears, side by side in a container."""
     if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        children = [child._modules.get("_orig_mod") or child for child in module.children()]  # under torch.compile's
+        children = [child_of(child, "_orig_mod") or child for child in module.children()]  # under torch.compile's
         blocks = [child for child in children if not _is_linear(child) and find_linears(child)]
         several = len(blocks) > 1 or not isinstance(module, nn.Sequential)
         kinds = {own_class(block).__name__ for block in blocks}

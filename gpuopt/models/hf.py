@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.observers import has_own_forward, is_bound, plain_class
+from gpuopt.nn.observers import child_of, has_own_forward, is_bound, plain_class
 
 # Siblings that vLLM joins into one matrix.
 FUSED_WHEN_SERVED = (
@@ -169,8 +169,9 @@ def is_adapter(names: list[str]) -> bool:
 def is_lora_linear(module: nn.Module) -> bool:
     """Whether it is PEFT's LoRA layer for a Linear, with PEFT's own forward, in a release that lists its variants."""
     kind, home = plain_class(module), "peft.tuners.lora.layer"
-    is_own = kind.__module__ == kind.forward.__module__ == home and not hasattr(kind.forward, "__wrapped__")
-    return is_own and kind.__name__ == "Linear" and hasattr(module, "lora_variant")
+    if (kind.__module__, kind.__name__) != (home, "Linear") or not hasattr(module, "lora_variant"):
+        return False
+    return kind.forward.__module__ == home and not hasattr(kind.forward, "__wrapped__")
 
 
 def is_trained_by_peft(names: list[str]) -> bool:
@@ -185,7 +186,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 def untranspose_adapter(module: nn.Module) -> None:
     """PEFT transposes a Conv1D's weight, which a frozen layer lays out as a Linear's."""
-    if isinstance(module._modules.get("base_layer"), FrozenLinear):
+    if isinstance(child_of(module, "base_layer"), FrozenLinear):
         for part in module.modules():
             if getattr(part, "fan_in_fan_out", False):
                 vars(part)["fan_in_fan_out"] = False

@@ -33,7 +33,12 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
     return module._original if isinstance(module, Patched) else type(module)
 
 
-def is_bound(value: Any, function: Callable[..., Any], module: nn.Module) -> bool:
+def child_of(module: nn.Module, name: str) -> Any:
+    """Its child of this name, or None. A scripted module's children are in a mapping that has no `get`."""
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401
+
+
+def is_bound(value: Any, function: Callable[..., Any] | None, module: nn.Module) -> bool:
     return isinstance(value, types.MethodType) and value.__func__ is function and value.__self__ is module
 
 
@@ -41,7 +46,7 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether the module's forward has been replaced by something that its class does not have."""
     if "forward" not in module.__dict__ or module.__dict__["forward"] is module.__dict__.get(HARMLESS):
         return False
-    return not is_bound(module.__dict__["forward"], type(module).forward, module)
+    return not is_bound(module.__dict__["forward"], getattr(type(module), "forward", None), module)  # none if scripted
 
 
 _observed_last: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -12,7 +12,7 @@ from gpuopt.models.convert.patching import UNFUSED, Patch, patch
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Projecting, Quantized
-from gpuopt.nn.observers import is_unobserved
+from gpuopt.nn.observers import child_of, is_unobserved
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Adapter, Projection
 from gpuopt.quant.linear.spec import Scaling
@@ -88,7 +88,7 @@ class LoraPatch(Patch, Projecting):
 
 def base_of(layer: Any) -> Any:
     """The layer that a PEFT layer wraps, or the layer itself."""
-    return layer._modules.get("base_layer", layer)
+    return layer if (base := child_of(layer, "base_layer")) is None else base
 
 
 def fuse_adapter(module: nn.Module) -> None:
@@ -98,8 +98,8 @@ def fuse_adapter(module: nn.Module) -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    base = vars(module).get("_modules", {}).get("base_layer") if isinstance(module, nn.Module) else None
-    if module is not None and isinstance(base, Quantized) and not {UNFUSED, "_was_built"} & vars(base).keys():
+    """Every module in the process passes through this, so it looks at nothing but the class of any other."""
+    if module is not None and hf.is_lora_linear(module) and not {UNFUSED, "_was_built"} & vars(base_of(module)).keys():
         fuse_adapter(module)
 
 

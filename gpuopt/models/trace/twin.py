@@ -19,6 +19,7 @@ from torch import nn
 from gpuopt.models import hf
 from gpuopt.models.discover import own_class
 from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.observers import child_of
 from gpuopt.runtime import compat
 
 Tensor = torch.Tensor
@@ -172,7 +173,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """What `torch.compile` or data parallelism has wrapped."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = child_of(module, "_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 

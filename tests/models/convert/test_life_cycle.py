@@ -13,6 +13,7 @@ from tests import oracle
 from tests.models.families import assert_near, fused_nodes, make, results_of, step
 from tests.models.stacks import run, saved_elements, stack
 from tests.quant.nodes import assert_same
+from tests.watch import needs_trace
 
 
 def test_reverts_under_a_wrapper_of_its_forward():
@@ -126,3 +127,15 @@ def test_reverting_one_layer_keeps_an_encoder_off_its_fast_path():
     expected = layer(x)
     with torch.no_grad():
         torch.testing.assert_close(layer.eval()(x), expected, rtol=0, atol=2e-3)
+
+
+@needs_trace
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("traced", [False, True])
+def test_scripted_modules_are_left_alone(traced):
+    gpuopt.convert(nn.Linear(8, 8))  # from then on, every module that is given a parent is looked at
+    scripted = torch.jit.trace(nn.Tanh(), torch.ones(1)) if traced else torch.jit.script(nn.Tanh())
+    model, x = nn.Sequential(nn.Linear(32, 32), scripted), torch.randn(4, 32)
+    assert list(gpuopt.convert(model).converted) == ["0"]
+    assert list(gpuopt.freeze(model, "mxfp8").converted) == list(gpuopt.report(model).converted) == ["0"]
+    assert torch.equal(model(x), model[0](x).tanh())
