@@ -52,6 +52,10 @@ class Projecting(nn.Module):
         """The parameters that a call reads."""
         return tuple(self._parameters.values())
 
+    def _settings(self) -> tuple[Any, ...]:
+        """What else decides a call's result, and may be switched during a forward."""
+        return ()
+
 
 class Quantized(Projecting):
     """A layer with a `weight`, a `bias` and a recipe."""

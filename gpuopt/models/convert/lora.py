@@ -71,6 +71,10 @@ class LoraPatch(Patch, Projecting):
         layers = [modules["base_layer"], *modules["lora_A"]._modules.values(), *modules["lora_B"]._modules.values()]
         return tuple([parameter for layer in layers for parameter in layer._parameters.values()])
 
+    def _settings(self: Any) -> tuple[Any, ...]:
+        scales = [scale for scale in self.scaling.values() if not isinstance(scale, Tensor)]
+        return self.disable_adapters, self.training, *self.active_adapters, *scales
+
     def _multiply(self, x: Any) -> Tensor:
         if isinstance(x, Deferred):
             if x.is_open() and is_fusable(self._modules["base_layer"], Quantized):

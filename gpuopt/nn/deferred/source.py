@@ -53,7 +53,7 @@ def _halved(projections: list[Any], halves: Sequence[int | None], is_packed: boo
 
 
 class Source(Deferred):
-    early: Sequence[tuple[Any, Tensor]] = ()  # layers that have run with another, and their outputs
+    early: Sequence[tuple[Any, Tensor, Any]] = ()  # layers that have run with another, their outputs and settings
 
     def pending(self) -> "Normed | None":
         """The norm that this value is, if that has not been computed."""
@@ -82,16 +82,17 @@ class Source(Deferred):
 
     def output(self, layer: Any) -> Tensor:
         """A layer's. The others of its group run with it, and their outputs wait for their calls."""
-        for index, (other, output) in enumerate(self.early):
+        for index, (other, output, settings) in enumerate(self.early):
             if other is layer:
                 self.early = [*self.early[:index], *self.early[index + 1 :]]
-                return output
+                return output if layer._settings() == settings else layer._multiply(self.value())
         layers = self.scope.group(self.key, layer)
         outputs = self.run(layers)
         if outputs is None:
             return layer._multiply(self.value())
-        self.early = [*self.early, *[pair for pair in zip(layers, outputs, strict=True) if pair[0] is not layer]]
-        return next(iter([output for other, output in zip(layers, outputs, strict=True) if other is layer]))
+        pairs = list(zip(layers, outputs, strict=True))
+        self.early = [*self.early, *[(other, y, other._settings()) for other, y in pairs if other is not layer]]
+        return next(iter([y for other, y in pairs if other is layer]))
 
 
 class Stream(Source):

@@ -45,6 +45,7 @@ class Deferred:
     is_skipped = False  # a fused node has run without it
     reads: tuple[tuple[Tensor, int], ...] = ()  # the parameters that it will read, and their versions
     calls: tuple[Any, tuple[Any, ...]] = None, ()  # a layer, and the parameters that `functional_call` may take back
+    settings: tuple[Any, ...] = ()  # that layer's, when it was called
 
     def __init__(self, scope: Scope) -> None:
         self.scope, self.taken = scope, {}  # type: tuple[Scope, dict[str, int]]
@@ -94,7 +95,7 @@ class Deferred:
             self.reads = tuple([(x, x._version) for x in parameters if x is not None and not x.is_inference()])
 
     def will_call(self, layer: Any) -> None:
-        self.calls = layer, layer._held()
+        self.calls, self.settings = (layer, layer._held()), layer._settings()
         self.will_read(*self.calls[1])
 
     def check_parameters(self) -> None:
@@ -104,6 +105,8 @@ class Deferred:
             is_same = is_same and parameter._version == version
         if not is_same:
             raise self.scope.refusal("changed a layer's weight between that layer's call and its fused node")
+        if self.settings and layer._settings() != self.settings:
+            raise self.scope.refusal("switched or scaled an adapter between its layer's call and its fused node")
 
     def realize(self, writes: bool = False) -> Tensor:
         """For the forward, which may go on to change it."""

@@ -243,3 +243,47 @@ def test_blocks_compile_whole(real_device, dropout):
     for layer in model.base_model.model.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_same(step(model, batch), expected)
+
+
+SWITCHES = {
+    "scale": lambda layer, on: layer.set_scale("default", 1 if on else 0),
+    "disable": lambda layer, on: layer.enable_adapters(on),
+    "choose": lambda layer, on: layer.set_adapter(["default"] * on),
+}
+
+
+class Switching(nn.Module):
+    """It calls `k` and its MLP with their adapters off."""
+
+    def __init__(self, switch):
+        super().__init__()
+        self.q, self.k, self.norm, self.switch = nn.Linear(32, 32), nn.Linear(32, 32), nn.RMSNorm(32), SWITCHES[switch]
+        self.mlp = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32))
+
+    def without_adapters(self, module, x):
+        layers = [layer for layer in module.modules() if hasattr(layer, "lora_A")]
+        for layer in layers:
+            self.switch(layer, False)
+        y = module(x)
+        for layer in layers:
+            self.switch(layer, True)
+        return y
+
+    def forward(self, x):
+        x = self.q(x) - self.without_adapters(self.k, x) if x.dim() == 2 else x
+        return x + self.without_adapters(self.mlp, self.norm(x))
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize(("targets", "shape"), [(["k"], (5, 32)), (["0"], (1, 5, 32)), (["2"], (1, 5, 32))])
+def test_an_adapter_that_is_switched_during_a_forward(switch, targets, shape):
+    model, x = Switching(switch), torch.randn(shape)
+    expected, options = model(x), dict(example_inputs=(x,), head=())
+    gpuopt.convert(model, **options)
+    adapt(model, target_modules=targets, lora_alpha=400)
+    if targets != ["k"]:
+        with pytest.raises(RuntimeError, match="switched or scaled an adapter"):
+            model(x)
+        gpuopt.revert(model)
+        gpuopt.convert(model, **options)
+    assert relative_error(model(x), expected) < 0.07
