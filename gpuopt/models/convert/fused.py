@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models.convert.lora import fuse_later_adapters
 from gpuopt.models.convert.patching import Patch
 from gpuopt.models.discover import activation_of, own_class
 from gpuopt.models.trace.dataflow import record_dataflows
@@ -42,6 +43,7 @@ class DataflowPatch(Patch):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has no dataflow, so the module is recorded by itself."""
         super().__setstate__(state)
+        fuse_later_adapters()  # this process may never call `convert`
         if "_dataflow" not in state:
             parts = [module for module in self.modules() if isinstance(module, DataflowPatch)]
             vars(self)["_dataflow"] = record_dataflows(self, None, parts, recorded_class)[0].get(self)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -233,6 +235,16 @@ def test_revert_copies_and_pickles():
     gpuopt.revert(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in plain.modules()]
     assert_same(step(model, batch), step(plain, batch))
+
+
+def test_adapters_fuse_in_a_process_that_only_unpickles_the_model():
+    gpuopt.convert(model := make("Llama")[0])
+    script = f"""
+import gpuopt, peft, pickle, sys
+model = peft.get_peft_model(pickle.load(sys.stdin.buffer), peft.LoraConfig(target_modules=["q_proj"]))
+assert gpuopt.report(model).fused[{Q!r}] == "LoRA"
+"""
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(model), check=True)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
