@@ -94,7 +94,7 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
             fused[name] = module._norm_name if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
-        if base_of(module) is not module and isinstance(base_of(module), Quantized):
+        if base_of(module) is not module and isinstance(base_of(module), Quantized | FrozenLinear):
             added, reason = describe_adapter(module)
             fused, unfused = fused | ({name: added} if added else {}), unfused | ({name: reason} if reason else {})
     fusions = find_fusions(model)

@@ -53,8 +53,10 @@ class LoraPatch(Patch, Projecting):
         if a.bias is not None or b.bias is not None:
             return "its adapter has a bias"
         scale, probability = self.scaling[name], dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-        if not isinstance(scale, int | float) or probability > 1 - 2**-DROP_BITS:
-            return "its scale is not a number, or its dropout drops everything"
+        if not isinstance(scale, int | float):
+            return "its scale is a tensor, as for a compiled hotswap"
+        if probability > 1 - 2**-DROP_BITS:
+            return "its dropout drops everything"
         if not 0 < a.weight.shape[0] <= _HIGHEST_RANK:
             return f"its rank is above {_HIGHEST_RANK}"
         return Adapter(a.weight, b.weight, Scaling(float(scale), float(probability)))
@@ -114,7 +116,9 @@ def fuse_later_adapters() -> None:
 
 
 def describe_adapter(module: Any) -> tuple[str | None, str | None]:
-    """Of a PEFT layer around a quantized one: what its node adds, or why it runs its own forward."""
+    """Of a PEFT layer around a converted or frozen one: what its node adds, or why it runs its own forward."""
+    if not isinstance(base_of(module), Quantized):
+        return None, "its base layer is weight-only until it is converted"
     if not isinstance(module, LoraPatch) or not module._is_stock():
         is_lora = hf.is_lora_linear(module) and not hf.has_foreign_forward(module)
         return None, "convert has not fused this adapter" if is_lora else "only PEFT's own LoRA layer fuses"

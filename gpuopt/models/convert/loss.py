@@ -19,6 +19,7 @@ from gpuopt.models.trace.twin import Inputs, Twin, unwrapped
 from gpuopt.nn.deferred.logits import Logits, LossScope, lazy
 from gpuopt.nn.deferred.scope import Path, find
 from gpuopt.nn.deferred.value import resolve
+from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.nn.observers import is_unobserved, plain_class
 from gpuopt.runtime.checks import FLOAT_DTYPES, is_local_float
 from gpuopt.runtime.memory import PLAIN_TYPES
@@ -114,6 +115,8 @@ def find_losses(model: nn.Module, inputs: Inputs | None, heads: list[nn.Module])
     for part, example in runs_of(model, inputs, labels=True).items():
         owner, reason = unwrapped(part), "it has no output head that is an nn.Linear"
         paths = {module: tuple(name.split(".")) for name, module in owner.named_modules() if module in heads}
+        if any(isinstance(head, FrozenLinear) for head in paths):
+            reason = "its output head is frozen (freeze it without include_head)"
         for head in [head for head in paths if plain_class(head) is nn.Linear]:
             problem = (
                 "its forward has been replaced" if has_foreign_forward(owner) else _feeds_loss(owner, head, example)

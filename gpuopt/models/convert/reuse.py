@@ -28,8 +28,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     layers = [module for module in model.modules() if isinstance(module, Quantized) and module._can_keep_copies()]
     if not layers:
         raise ValueError(
-            "model must have a layer whose weight can be reused: one that is converted, is not sharded and quantizes "
-            f"all three products, which a BitLinear does not; got a {type(model).__name__} with none"
+            "model must have a layer whose weight can be reused: one that is converted, is neither frozen nor sharded, "
+            f"and quantizes all three products, which a BitLinear does not; got a {type(model).__name__} with none"
         )
 
     def drop() -> None:

@@ -75,6 +75,16 @@ def test_converting_again_and_bitnet():
         gpuopt.convert(model, "mxfp4")
 
 
+def test_refusals_say_that_it_is_frozen():
+    model = make("Llama")[0]
+    gpuopt.freeze(model, "mxfp8", include_head=True)
+    with pytest.raises(ValueError, match="its output head is frozen"):
+        gpuopt.convert(model, fused_loss=True)
+    gpuopt.convert(model)
+    with pytest.raises(ValueError, match="neither frozen nor sharded"), gpuopt.reuse_weights(model):
+        pass
+
+
 def test_a_lone_layer_takes_what_a_frozen_one_does(real_device):
     layer = nn.Linear(40, 24, device=real_device)
     gpuopt.freeze(layer, "mxfp8")

@@ -177,6 +177,12 @@ def test_what_does_not_fuse_is_right_and_reported(options, change, reason):
     assert reason in gpuopt.report(model).unfused[Q]
 
 
+def test_a_base_that_was_frozen_last_is_reported():
+    model = pair()[1]
+    gpuopt.freeze(model, "mxfp8")
+    assert "weight-only until it is converted" in gpuopt.report(model).unfused[Q]
+
+
 def logits(model, batch, **options):
     with torch.no_grad():
         return model(batch["input_ids"], **options).logits
