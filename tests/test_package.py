@@ -47,5 +47,8 @@ import torch, gpuopt
 layer = gpuopt.MXLinear(8, 4)
 layer(torch.ones(3, 8)).sum().backward()
 assert layer.weight.grad.eq(3).all()
+gpuopt.freeze(layer, "mxfp8")
+gpuopt.convert(layer, "mxfp8-local")
+layer(torch.ones(3, 8, requires_grad=True)).sum().backward()
 """
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)

@@ -12,7 +12,6 @@ from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen import op as frozen
 from gpuopt.quant.frozen.fold import fold
-from gpuopt.quant.frozen.hopper.config import takes_codes
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
 from gpuopt.quant.operand import Encoding, LowRank, Operand, allocate_lines, name_copy
 from gpuopt.quant.recipe import Recipe
@@ -85,8 +84,11 @@ def folded(device: Device, weight: QuantizedWeight, encoding: Encoding, columns:
 def folds_in_registers(device: Device, weight: QuantizedWeight, rows: Operand, encoding: Encoding | None) -> bool:
     """Whether `multiply_stored` takes these rows of X, and is faster than making a copy of W in this encoding."""
     assert weight.format is not None
-    is_e4m3 = rows.encoding.format is FORMATS["mxfp8"] and folds_to(encoding)
-    return is_e4m3 and takes_codes(device, PACKINGS[weight.format], rows.data.shape[0], *weight.shape)
+    if not (device.has_kernels and rows.encoding.format is FORMATS["mxfp8"] and folds_to(encoding)):
+        return False
+    from gpuopt.quant.frozen.hopper.config import takes_codes  # which needs Triton
+
+    return takes_codes(device, PACKINGS[weight.format], rows.data.shape[0], *weight.shape)
 
 
 def multiply_stored(
