@@ -12,7 +12,7 @@ from gpuopt.models.convert.patching import UNFUSED, Patch, patch
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Projecting, Quantized
-from gpuopt.nn.observers import is_unobserved
+from gpuopt.nn.observers import child_of, is_unobserved
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Adapter, Projection
 from gpuopt.quant.linear.spec import Scaling
@@ -53,8 +53,10 @@ class LoraPatch(Patch, Projecting):
         if a.bias is not None or b.bias is not None:
             return "its adapter has a bias"
         scale, probability = self.scaling[name], dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
-        if not isinstance(scale, int | float) or probability > 1 - 2**-DROP_BITS:
-            return "its scale is not a number, or its dropout drops everything"
+        if not isinstance(scale, int | float):
+            return "its scale is a tensor, as for a compiled hotswap"
+        if probability > 1 - 2**-DROP_BITS:
+            return "its dropout drops everything"
         if not 0 < a.weight.shape[0] <= _HIGHEST_RANK:
             return f"its rank is above {_HIGHEST_RANK}"
         return Adapter(a.weight, b.weight, Scaling(float(scale), float(probability)))
@@ -70,6 +72,10 @@ class LoraPatch(Patch, Projecting):
         modules = self._modules
         layers = [modules["base_layer"], *modules["lora_A"]._modules.values(), *modules["lora_B"]._modules.values()]
         return tuple([parameter for layer in layers for parameter in layer._parameters.values()])
+
+    def _settings(self: Any) -> tuple[Any, ...]:
+        scales = [scale for scale in self.scaling.values() if not isinstance(scale, Tensor)]
+        return self.disable_adapters, self.training, *self.active_adapters, *scales
 
     def _multiply(self, x: Any) -> Tensor:
         if isinstance(x, Deferred):
@@ -88,7 +94,7 @@ class LoraPatch(Patch, Projecting):
 
 def base_of(layer: Any) -> Any:
     """The layer that a PEFT layer wraps, or the layer itself."""
-    return layer._modules.get("base_layer", layer)
+    return layer if (base := child_of(layer, "base_layer")) is None else base
 
 
 def fuse_adapter(module: nn.Module) -> None:
@@ -98,8 +104,8 @@ def fuse_adapter(module: nn.Module) -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    base = vars(module).get("_modules", {}).get("base_layer") if isinstance(module, nn.Module) else None
-    if module is not None and isinstance(base, Quantized) and not {UNFUSED, "_was_built"} & vars(base).keys():
+    """Every module in the process passes through this, so it looks at nothing but the class of any other."""
+    if module is not None and hf.is_lora_linear(module) and not {UNFUSED, "_was_built"} & vars(base_of(module)).keys():
         fuse_adapter(module)
 
 
@@ -110,7 +116,9 @@ def fuse_later_adapters() -> None:
 
 
 def describe_adapter(module: Any) -> tuple[str | None, str | None]:
-    """Of a PEFT layer around a quantized one: what its node adds, or why it runs its own forward."""
+    """Of a PEFT layer around a converted or frozen one: what its node adds, or why it runs its own forward."""
+    if not isinstance(base_of(module), Quantized):
+        return None, "its base layer is weight-only until it is converted"
     if not isinstance(module, LoraPatch) or not module._is_stock():
         is_lora = hf.is_lora_linear(module) and not hf.has_foreign_forward(module)
         return None, "convert has not fused this adapter" if is_lora else "only PEFT's own LoRA layer fuses"

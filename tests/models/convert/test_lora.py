@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -175,6 +177,12 @@ def test_what_does_not_fuse_is_right_and_reported(options, change, reason):
     assert reason in gpuopt.report(model).unfused[Q]
 
 
+def test_a_base_that_was_frozen_last_is_reported():
+    model = pair()[1]
+    gpuopt.freeze(model, "mxfp8")
+    assert "weight-only until it is converted" in gpuopt.report(model).unfused[Q]
+
+
 def logits(model, batch, **options):
     with torch.no_grad():
         return model(batch["input_ids"], **options).logits
@@ -235,6 +243,16 @@ def test_revert_copies_and_pickles():
     assert_same(step(model, batch), step(plain, batch))
 
 
+def test_adapters_fuse_in_a_process_that_only_unpickles_the_model():
+    gpuopt.convert(model := make("Llama")[0])
+    script = f"""
+import gpuopt, peft, pickle, sys
+model = peft.get_peft_model(pickle.load(sys.stdin.buffer), peft.LoraConfig(target_modules=["q_proj"]))
+assert gpuopt.report(model).fused[{Q!r}] == "LoRA"
+"""
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(model), check=True)
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_blocks_compile_whole(real_device, dropout):
     _, model, batch = pair(format="mxfp8", device=real_device, lora_dropout=dropout)
@@ -243,3 +261,47 @@ def test_blocks_compile_whole(real_device, dropout):
     for layer in model.base_model.model.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_same(step(model, batch), expected)
+
+
+SWITCHES = {
+    "scale": lambda layer, on: layer.set_scale("default", 1 if on else 0),
+    "disable": lambda layer, on: layer.enable_adapters(on),
+    "choose": lambda layer, on: layer.set_adapter(["default"] * on),
+}
+
+
+class Switching(nn.Module):
+    """It calls `k` and its MLP with their adapters off."""
+
+    def __init__(self, switch):
+        super().__init__()
+        self.q, self.k, self.norm, self.switch = nn.Linear(32, 32), nn.Linear(32, 32), nn.RMSNorm(32), SWITCHES[switch]
+        self.mlp = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 32))
+
+    def without_adapters(self, module, x):
+        layers = [layer for layer in module.modules() if hasattr(layer, "lora_A")]
+        for layer in layers:
+            self.switch(layer, False)
+        y = module(x)
+        for layer in layers:
+            self.switch(layer, True)
+        return y
+
+    def forward(self, x):
+        x = self.q(x) - self.without_adapters(self.k, x) if x.dim() == 2 else x
+        return x + self.without_adapters(self.mlp, self.norm(x))
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize(("targets", "shape"), [(["k"], (5, 32)), (["0"], (1, 5, 32)), (["2"], (1, 5, 32))])
+def test_an_adapter_that_is_switched_during_a_forward(switch, targets, shape):
+    model, x = Switching(switch), torch.randn(shape)
+    expected, options = model(x), dict(example_inputs=(x,), head=())
+    gpuopt.convert(model, **options)
+    adapt(model, target_modules=targets, lora_alpha=400)
+    if targets != ["k"]:
+        with pytest.raises(RuntimeError, match="switched or scaled an adapter"):
+            model(x)
+        gpuopt.revert(model)
+        gpuopt.convert(model, **options)
+    assert relative_error(model(x), expected) < 0.07
