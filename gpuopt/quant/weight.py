@@ -100,7 +100,10 @@ def multiply_stored(
     residual: Tensor | None,
     term: LowRank | None,
 ) -> None:
-    """Write a `Product` of a frozen weight with no copy of that. With so few tokens, the rest is added in place."""
+    """Write a `Product` of a frozen weight with no copy of that. With so few tokens, the rest is added in place.
+
+    A low-rank term needs an `out` whose dtype holds its bfloat16 factors.
+    """
     from gpuopt.quant.frozen.hopper.launcher import multiply_codes
 
     assert weight.format is not None

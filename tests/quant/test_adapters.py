@@ -44,6 +44,14 @@ def test_factors_keep_their_own_dtype(device, dtype):
     assert (da.dtype, db.dtype) == (torch.float32, BF16)
 
 
+def test_factors_beyond_the_range_of_float16(device):
+    node = Adapted("mxfp8-local", (4,), "mxfp8", widths=(128,), features=128).to(device, torch.float16)
+    node.a.float(), node.b.float()
+    node.a[0].data *= 2.0**30
+    node.b[0].data /= 2.0**30
+    compare(node, leaf(device, 9, 128, dtype=torch.float16))
+
+
 @pytest.mark.parametrize("recipe", ["mxfp8-local", "mxfp8-folded", "fp8-block"])
 @pytest.mark.parametrize(
     ("tokens", "ranks", "dropout", "kind"),

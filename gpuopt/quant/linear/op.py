@@ -190,7 +190,8 @@ def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
         tensors.update(zip(saved, ctx.saved_tensors, strict=True))
     except RuntimeError as error:
         if "inplace operation" in str(error):
-            error.args = (f"{error} If that is a weight, its recipe needs requantize_weight=False.",)
+            ddp = " If it is a frozen weight's codes, DDP needs broadcast_buffers=False." * any(spec.formats)
+            error.args = (f"{error} If that is a weight, its recipe needs requantize_weight=False.{ddp}",)
         raise
     return list(map(run_backward(spec, gradients, tensors).get, inputs))
 

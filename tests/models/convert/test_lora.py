@@ -13,6 +13,7 @@ import gpuopt
 from tests.models import zoo
 from tests.models.families import assert_near, make, step
 from tests.oracle import assert_same, relative_error
+from tests.test_docs import a_mesh_of_one_process
 from tests.watch import Recorder, saved_by
 
 peft = pytest.importorskip("peft")
@@ -175,6 +176,16 @@ def test_what_does_not_fuse_is_right_and_reported(options, change, reason):
         change(each)
     assert_near(step(model, batch), step(plain, batch), **NEAR)
     assert reason in gpuopt.report(model).unfused[Q]
+
+
+def test_a_base_that_is_split_among_processes_is_reported():
+    from torch.distributed.tensor import DTensor, Shard
+
+    model = pair()[1]
+    base = model.get_submodule(Q).base_layer
+    with a_mesh_of_one_process(torch.device("cpu")) as made:
+        base.weight = nn.Parameter(DTensor.from_local(base.weight, made["mesh"]["tensor"], [Shard(0)]), False)
+        assert "is a DTensor" in gpuopt.report(model).unfused[Q]
 
 
 def test_a_base_that_was_frozen_last_is_reported():
