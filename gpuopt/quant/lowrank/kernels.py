@@ -68,9 +68,6 @@ def thin_kernel(
     WIDTH: tl.constexpr,
     RANKS: tl.constexpr,
     STAGES: tl.constexpr,
-    ACROSS: tl.constexpr,
-    DOWN: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """Read tiles of a cast's matrices, one below the other; write any local row copies, and parts of thin products.
 
@@ -88,7 +85,7 @@ def thin_kernel(
     factors, totals = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for n in tl.static_range(len(layouts)):
         factors += (0.0 if _product(JOB, n, 1) else _load_factor(products[n][0], layouts[n], columns, width, ranks),)
-        totals += (tl.zeros((RANKS, WIDTH) if DOWN else (WIDTH, RANKS), tl.float32),)
+        totals += (tl.zeros((RANKS, WIDTH), tl.float32),)
 
     for turn in tl.range(turns, num_stages=STAGES):
         band = i.to(tl.int64) * turns + turn
@@ -107,27 +104,15 @@ def thin_kernel(
                 tile = _as_operand(apply_mask(tile, mask, rows, j * WIDTH, height, width))
             if _product(JOB, n, 1):
                 other = _load_factor(factor, layouts[n], rows, height, ranks)
-                if DOWN:
-                    summed += (tl.dot(tl.trans(other), tile, totals[n]),)
-                else:
-                    summed += (tl.dot(tl.trans(tile), other, totals[n]),)
+                summed += (tl.dot(tl.trans(other), tile, totals[n]),)
             else:
-                if ACROSS == 0:
-                    part = tl.dot(tile, factors[n])
-                elif ACROSS == 1:
-                    part = tl.trans(tl.dot(tl.trans(factors[n]), tl.trans(tile)))
-                else:
-                    pieces = tl.permute(tl.reshape(tile, (HEIGHT, WARPS, WIDTH // WARPS)), (1, 0, 2))
-                    part = tl.sum(tl.dot(pieces, tl.reshape(factors[n], (WARPS, WIDTH // WARPS, RANKS))), 0)
-                _store_part(part, parts, j, (rows, ranks), height, layouts[n][3])
+                _store_part(tl.dot(tile, factors[n]), parts, j, (rows, ranks), height, layouts[n][3])
                 summed += (totals[n],)
         totals = summed
 
     for n in tl.static_range(len(layouts)):
         if _product(JOB, n, 1):
-            _store_part(
-                tl.trans(totals[n]) if DOWN else totals[n], products[n][2], i, (columns, ranks), width, layouts[n][3]
-            )
+            _store_part(tl.trans(totals[n]), products[n][2], i, (columns, ranks), width, layouts[n][3])
 
 
 @triton.jit

@@ -24,8 +24,6 @@ _MANY_PARTS, _ONE_PART = (8, 16, 16), (1, 128, 16)  # a tile's parts, lines and 
 class ThinConfig(Tile):
     stages: int = 1
     waves: int = 2  # programs for each SM. More would leave more parts
-    across: int = 0
-    down: int = 0
 
     def turns(self, height: int, width: int, sms: int) -> int:
         """How many tiles a program takes, one below the other."""
@@ -33,8 +31,12 @@ class ThinConfig(Tile):
         return max(cdiv(cdiv(height, self.height), bands), 1)
 
 
-def choose_thin(cast: Cast) -> ThinConfig:
-    return ThinConfig(32, LOCAL_BLOCK, warps=4)
+def choose_thin(device: Device, cast: Cast, ranks: int = 16) -> ThinConfig:
+    """Two programs fit an SM, where the `ranks` that each takes leave the registers. Those do not change the tile."""
+    stages = 1 if device.shared_bytes < 200 * 1024 else 3 if cast.x.itemsize == 2 else 2
+    if len(cast.targets) > 1:  # an activation's backward, which reads three matrices
+        return ThinConfig(16, LOCAL_BLOCK, warps=ranks // 4, stages=stages)
+    return ThinConfig(32, LOCAL_BLOCK, warps=8, stages=stages)
 
 
 def makes_copies(cast: Cast) -> bool:
@@ -44,36 +46,31 @@ def makes_copies(cast: Cast) -> bool:
 
 
 def _bands(device: Device, cast: Cast) -> int:
-    (height, width), config = cast.x.shape, choose_thin(cast)
+    (height, width), config = cast.x.shape, choose_thin(device, cast)
     return cdiv(height, config.height * config.turns(height, width, device.sms))
 
 
 def room(device: Device, cast: Cast, thin: Thin) -> Sum:
     """For the parts of a product."""
-    count = _bands(device, cast) if thin.transposed else cdiv(cast.x.shape[1], choose_thin(cast).width)
+    count = _bands(device, cast) if thin.transposed else cdiv(cast.x.shape[1], choose_thin(device, cast).width)
     shape = count * thin.out.shape[0], padded_rank(thin.factor.shape[1])
     return Sum(empty(cast.x, shape, torch.float32), thin.out, count, thin.gain)
 
 
 def multiply(device: Device, cast: Cast, products: Sequence[Sequence[Thin]], sums: Sequence[Sequence[Sum]]) -> None:
-    (height, width), config, sources = cast.x.shape, choose_thin(cast), sources_of(cast)
+    (height, width), sources = cast.x.shape, sources_of(cast)
     kinds = tuple((target, thin.transposed) for target, thins in enumerate(products) for thin in thins)
     pairs = [(thin, each.parts) for both in zip(products, sums, strict=True) for thin, each in zip(*both, strict=True)]
     job = kernels.Job(prologue_of(cast), tuple(copies.encodings for copies in cast.targets), kinds, device.has_fp8)
     widest = max(parts.shape[1] for _, parts in pairs)
-    ranks = min(widest, 32)
+    config = choose_thin(device, cast, ranks := min(widest, 32))
     row_bytes = cast.encodings[0].line_bytes(width) if cast.encodings else 0
     sizes = 16 + width, 16 + row_bytes, *sources[0].stride()
     layouts = tuple((thin.factor.shape[1], *thin.factor.stride(), parts.shape[1]) for thin, parts in pairs)
     scalars = height, config.turns(height, width, device.sms), widest // ranks, sizes, layouts
     programs = _bands(device, cast) * cdiv(width, config.width) * (widest // ranks)
     launch = Launch(
-        kernels.thin_kernel,
-        programs,
-        scalars,
-        config.constants(
-            JOB=job, RANKS=ranks, STAGES=config.stages, ACROSS=config.across, DOWN=config.down, WARPS=config.warps
-        ),
+        kernels.thin_kernel, programs, scalars, config.constants(JOB=job, RANKS=ranks, STAGES=config.stages)
     )
     copies = tuple((None,) * 3 if each.rows is None else (*each.rows[:2], None) for each in cast.targets)
     launch(sources, copies, tuple((thin.factor, thin.mask, parts) for thin, parts in pairs))
