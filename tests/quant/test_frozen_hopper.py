@@ -43,7 +43,7 @@ def force(monkeypatch):
             tiles, steps = tile.tiles(1, *sizes[:2]), cdiv(sizes[2], config.STEP)
             share = cdiv(steps, splits)
             cut = Schedule(whole, tiles - whole, cdiv(steps, share), share * config.STEP)
-            return tile, cut if splits > 1 else Schedule(tiles, 0, 0, 0), 0.0
+            return tile, cut if splits > 1 else Schedule(tiles, 0, 0, 0)
 
         monkeypatch.setattr(launcher, "choose", choose)
         launcher._plan.cache_clear()
@@ -122,7 +122,7 @@ def test_what_it_takes_in_fp8():
 @pytest.mark.parametrize("fp8", [False, True])
 def test_every_step_is_scheduled(fp8):
     for sizes in [(1, 1, 8), (17, 100000, 128), (64, 8192, 28672), (300, 17000, 4104), (512, 128, 65536)]:
-        tile, schedule, _ = config.choose(H100, PACKINGS["nvfp4"], sizes, fp8)
+        tile, schedule = config.choose(H100, PACKINGS["nvfp4"], sizes, fp8)
         assert schedule.whole + schedule.tail == tile.tiles(1, *sizes[:2])
         assert not schedule.tail or (schedule.share % config.STEP, cdiv(sizes[2], schedule.share)) == (
             0,
@@ -140,7 +140,7 @@ def test_every_tile(hopper, force, format, tile):
 
 
 @pytest.mark.parametrize("format", SCALED)
-@pytest.mark.parametrize("tile", config.FP8_TILES, ids=lambda tile: f"{tile.tile_m}x{tile.tile_n}")
+@pytest.mark.parametrize("tile", config.TILES, ids=lambda tile: f"{tile.tile_m}x{tile.tile_n}")
 def test_every_fp8_tile(hopper, force, format, tile):
     sms = describe(hopper).sms
     force(tile, sms, 3)
@@ -149,7 +149,7 @@ def test_every_fp8_tile(hopper, force, format, tile):
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8-128x128"])
 def test_odd_shapes(hopper, force, format):
-    force(config.FP8_TILES[1], 0, 1)
+    force(config.TILES[1], 0, 1)
     for sizes in [(1, 8, 1), (33, 72, 67), (5, 136, 129), (70, 1352, 3)]:
         assert_values(format, hopper, *sizes, torch.float16)
         assert_codes(format, hopper, *sizes, FOLDED, torch.float32)
@@ -170,7 +170,7 @@ def test_every_code_meets_every_scale(hopper, format):
 
 
 def test_a_long_fp8_sum_does_not_drift(hopper, force):
-    force(config.FP8_TILES[1], 0, 1)
+    force(config.TILES[1], 0, 1)
     packed = pack(torch.rand(64, 32768, device=hopper), PACKINGS["mxfp8"])
     a = cast(describe(hopper), torch.rand(20, 32768, device=hopper), LOCAL, None).rows
     true = values_of(a).double() @ as_multiplied("mxfp8", packed, (64, 32768)).double().T

@@ -66,11 +66,8 @@ def _step(
         if FIRST and half == 0:
             product = warpgroup_mma(a, b, product, use_acc=False, is_async=True)
         else:
-            if PLAN.mode == 0 or (PLAN.mode == 2 and half == 0):
-                product = warpgroup_mma(a, b, warpgroup_mma_wait(0, deps=(product,)), is_async=True)
-            else:
-                product = warpgroup_mma(a, b, product, is_async=True)
-                product = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(product,)))
+            product = warpgroup_mma(a, b, product, is_async=True)
+            product = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(product,)))
             release(inputs[0], 2 * count + half - 1)
         if half == 0:
             release(weights[0], count)
@@ -127,10 +124,10 @@ def _sum_folded(
     row, start, end = place
     PACKING: gl.constexpr = PLAN.packing
     HEIGHT: gl.constexpr = PLAN.rows // 2
-    WIDTH: gl.constexpr = min(PLAN.tokens, 128 if PLAN.mode == 0 and PLAN.rows == 128 else 64)
+    WIDTH: gl.constexpr = min(PLAN.tokens, 128)
     LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
     zero = gl.zeros((HEIGHT, WIDTH), gl.float32, LAYOUT)
-    totals = (zero, zero, zero, zero)[: PLAN.tokens // WIDTH]
+    totals = (zero, zero)[: PLAN.tokens // WIDTH]
     coming = _square_scale(terms[0], row, start, work, PLAN)
     for k in range(start, end, STEP):
         words, scales = _fetch(weights, count, 4, SIDE, PLAN)
@@ -138,36 +135,17 @@ def _sum_folded(
         square = scale_value(coming.to(gl.int32)) if PLAN.packing.lines > 1 else 1.0
         coming = _square_scale(terms[0], row, k + STEP, work, PLAN)
         await_slot(inputs[0], count)
-        added, spent = (), zero
-        if PLAN.mode == 2:
-            product = warpgroup_mma(
-                a, slot(inputs[1], count).slice(0, WIDTH).permute((1, 0)), zero, use_acc=False, is_async=True
-            )
-            release(weights[0], count)
-            for part in gl.static_range(len(totals)):
-                current = product
-                if part + 1 < len(totals):
-                    b = slot(inputs[1], count).slice((part + 1) * WIDTH, WIDTH).permute((1, 0))
-                    product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
-                spent = warpgroup_mma_wait(1 if part + 1 < len(totals) else 0, deps=(current,))
-                local = 1.0
-                if len(inputs) > 2:
-                    local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
-                added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
-        else:
-            for part in gl.static_range(len(totals)):
-                b = slot(inputs[1], count).slice(part * WIDTH, WIDTH).permute((1, 0))
-                product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
-                if part == 0:
-                    release(weights[0], count)
-                local = 1.0
-                if PLAN.mode == 0:
-                    spent = warpgroup_mma_wait(0, deps=(product,))
-                if len(inputs) > 2:
-                    local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
-                if PLAN.mode != 0:
-                    spent = warpgroup_mma_wait(0, deps=(product,))
-                added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
+        added, spent = (), zero  # type: tuple[gl.tuple, gl.tensor]
+        for part in gl.static_range(len(totals)):
+            b = slot(inputs[1], count).slice(part * WIDTH, WIDTH).permute((1, 0))
+            # There are always tokens. ptxas cannot tell, and so reuses the registers of the product before.
+            product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
+            if part == 0:
+                release(weights[0], count)
+            local, spent = 1.0, warpgroup_mma_wait(0, deps=(product,))
+            if len(inputs) > 2:
+                local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
+            added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
         release(inputs[0], count)
         totals, count = added, count + 1
     return totals, count
@@ -273,5 +251,5 @@ def hopper_frozen_kernel(
             (load_inputs, (x, x_scales, inputs, work, PLAN)),
         ],
         [4, 1, 1],
-        [PLAN.registers, PLAN.loader_registers, PLAN.loader_registers],
+        [PLAN.registers, 504 - 2 * PLAN.registers, 504 - 2 * PLAN.registers],
     )

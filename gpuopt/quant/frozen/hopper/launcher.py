@@ -29,7 +29,7 @@ def _plan(
 
     (M, N, K), dtype = sizes, dtypes[0] if encoding is None else encoding.format.element.dtype
     assert dtype is not None
-    config, schedule, _ = choose(device, packing, sizes, encoding is not None)
+    config, schedule = choose(device, packing, sizes, encoding is not None)
     plan = plan_for(device, packing, config, encoding)
     # A thread's run of codes is an item, if it is no shorter than 16 bits.
     item = torch.float16 if 4 // dtype.itemsize * packing.bits == 16 else torch.int32
