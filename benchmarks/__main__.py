@@ -37,7 +37,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
         bitnet.bit_linear,
         bitnet.int8_matmuls,
         frozen.frozen,
-        frozen.frozen_fp8,
+        frozen.frozen_batches,
         frozen.generation,
         kernels.casts,
         kernels.matmuls,

@@ -68,7 +68,7 @@ FUSIONS: dict[str, Callable[[Model], object]] = {
     "with W's copy saved": partial(_ours, recipe=gpuopt.Recipe(requantize_weight=False)),
     "with checkpointing": partial(_ours, checkpoint=True),
 }
-BASES = {f"gpuopt, {format} base": partial(_frozen, format=format) for format in ("mxfp8", "fp8-128x128", "nvfp4")}
+BASES = {f"gpuopt, {format} base": format for format in ("mxfp8", "fp8-128x128", "nvfp4")}
 _CHANGES: dict[str, Callable[[Model], object]] = {
     "bf16": lambda model: None,
     "Liger": _liger,
@@ -78,7 +78,8 @@ _CHANGES: dict[str, Callable[[Model], object]] = {
     "gpuopt, auto": partial(_ours, recipe="auto"),
     "gpuopt, bf16 head": partial(_ours, fused_loss=True),
     **FUSIONS,
-    **BASES,
+    **{name: partial(_frozen, format=format) for name, format in BASES.items()},
+    **{format: partial(gpuopt.freeze, format=format) for format in BASES.values()},  # weight-only
 }
 
 

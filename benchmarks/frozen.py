@@ -28,11 +28,18 @@ from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.frozen.layout import PACKINGS
 
 LAYERS, PROMPT, GENERATED = 32, 128, 20
+BATCHES = (
+    ("bf16", (8192, 28672), (32, 64, 128, 256, 1024)),
+    ("bf16", (4096, 4096), (32, 256)),
+    ("FP8", (8192, 28672), (64, 256, 1024, 4096)),
+    ("FP8", (4096, 4096), (256, 4096)),
+)
 
 
-def _speeds(shape: tuple[int, int], counts: Sequence[int], converted: bool = False) -> Iterator[Row]:
+def _speeds(
+    shape: tuple[int, int], counts: Sequence[int], formats: Sequence[str] = tuple(PACKINGS), converted: bool = False
+) -> Iterator[Row]:
     linear = nn.Linear(shape[1], shape[0], bias=False, device="cuda", dtype=torch.bfloat16)
-    formats = [format for format, packing in PACKINGS.items() if packing.block or not converted]
     layers: dict[str, Any] = {format: copy.deepcopy(linear) for format in formats}
     for format, layer in layers.items():
         gpuopt.freeze(layer, format)
@@ -51,15 +58,15 @@ def _speeds(shape: tuple[int, int], counts: Sequence[int], converted: bool = Fal
 
 def frozen() -> Iterator[Row]:
     """Speed as a multiple of bf16 F.linear's, in kernel time with a cold L2. QuIP#'s includes its rotations."""
-    yield from _speeds((8192, 28672), (1, 8, 16, 32, 64, 128, 256, 512, 4096))
-    yield from _speeds((28672, 8192), (1, 16, 64, 256))
-    yield from _speeds((4096, 4096), (1, 16, 64, 256))
+    yield from _speeds((8192, 28672), (1, 8, 16, 4096))
+    yield from _speeds((28672, 8192), (1, 16))
+    yield from _speeds((4096, 4096), (1, 16))
 
 
-def frozen_fp8() -> Iterator[Row]:
-    """The same after `convert`, with FP8 activations. Their cast is included."""
-    yield from _speeds((8192, 28672), (1, 64, 256, 1024, 4096), converted=True)
-    yield from _speeds((4096, 4096), (1, 256, 4096), converted=True)
+def frozen_batches(formats: Sequence[str] = ("mxfp8", "fp8-128x128", "nvfp4", "mxfp4")) -> Iterator[Row]:
+    """The same for more tokens: weight-only, and after `convert`, where the cast of the input is included."""
+    for inputs, shape, counts in BATCHES:
+        yield from ({"inputs": inputs, **row} for row in _speeds(shape, counts, formats, inputs == "FP8"))
 
 
 def _stacked(model: Model, layer: nn.Module) -> Model:

@@ -46,14 +46,23 @@ class _Training:
         torch.manual_seed(0)
         self.job, self.model, self.tokens = job, job.build(), job.tokens()
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 0.0, fused=True)
-        self.expected: list[torch.Tensor] = []
+        self.expected: dict[str | None, list[torch.Tensor]] = {}  # for each format of the weights
         self.weights = _weights(self.model)  # of every contender so far
+
+    def _results(self, run: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
+        loss, last = run(self.tokens), self.model.model.layers[-1].parameters()
+        found = [loss.cpu(), torch.cat([p.grad.flatten()[: 2**20] for p in last if p.grad is not None]).cpu()]
+        self.optimizer.zero_grad()
+        return found
 
     def checked(self, name: str) -> tuple[Callable[..., None], Row]:
         """A step, its peak memory, and the error of its last layer's gradients against the first contender's.
 
-        The peak leaves out weights that only other contenders hold.
+        The peak leaves out weights that only other contenders hold. A frozen base's errors are against itself
+        with no `convert`.
         """
+        if (format := BASES.get(name.removesuffix(", compiled"))) and format not in self.expected:
+            self.expected[format] = self._results(make_pass(format, self.job, self.model)[1])
         model, run = make_pass(name, self.job, self.model)
         self.weights |= (own := _weights(model))
 
@@ -63,12 +72,10 @@ class _Training:
                 self.optimizer.step()
             self.optimizer.zero_grad()
 
-        loss, last = run(self.tokens), self.model.model.layers[-1].parameters()
-        found = [loss.cpu(), torch.cat([p.grad.flatten()[: 2**20] for p in last if p.grad is not None]).cpu()]
-        self.expected = self.expected or found
+        found = self._results(run)
+        expected = self.expected.setdefault(format, found)
         # Any FP8 moves the gradients of an untrained model far, so their limit only catches unrelated ones.
-        errors = [checked_error(name, *case) for case in zip(found, self.expected, (2e-3, 1.0), strict=True)]
-        self.optimizer.zero_grad()
+        errors = [checked_error(name, *case) for case in zip(found, expected, (2e-3, 1.0), strict=True)]
         step()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -130,8 +137,9 @@ def jobs(chosen: Sequence[str] = tuple(JOBS), contenders: Sequence[str] | None =
 
 
 def lora() -> Iterator[Row]:
-    """llama-8b-lora on frozen bases, by the jobs' method; and the same with dropout 0.05 and float32 adapters."""
-    names = [name + mode for name in BASES for mode in ("", ", compiled")]
+    """llama-8b-lora on each base, by the jobs' method; and the same with dropout 0.05 and float32 adapters."""
+    first, *others = BASES
+    names = [first, f"{first}, compiled", *others, *OURS]
     for job, chosen in ((JOBS["llama-8b-lora"], names), (LORA_WITH_DROPOUT, names[:2])) if HAS_PEFT else ():
         yield from ({"dropout": job.dropout, **row} for row in _apart(compare, job, chosen))
 

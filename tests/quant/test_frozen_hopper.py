@@ -40,9 +40,9 @@ def force(monkeypatch):
 
     def force(tile, whole, splits):
         def choose(device, packing, sizes, fp8):
-            tiles, steps = tile.tiles(1, *sizes[:2]), cdiv(sizes[2], config.STEP)
+            tiles, steps = tile.tiles(1, *sizes[:2]), cdiv(sizes[2], tile.tile_k)
             share = cdiv(steps, splits)
-            cut = Schedule(whole, tiles - whole, cdiv(steps, share), share * config.STEP)
+            cut = Schedule(whole, tiles - whole, cdiv(steps, share), share * tile.tile_k)
             return tile, cut if splits > 1 else Schedule(tiles, 0, 0, 0)
 
         monkeypatch.setattr(launcher, "choose", choose)
@@ -124,7 +124,7 @@ def test_every_step_is_scheduled(fp8):
     for sizes in [(1, 1, 8), (17, 100000, 128), (64, 8192, 28672), (300, 17000, 4104), (512, 128, 65536)]:
         tile, schedule = config.choose(H100, PACKINGS["nvfp4"], sizes, fp8)
         assert schedule.whole + schedule.tail == tile.tiles(1, *sizes[:2])
-        assert not schedule.tail or (schedule.share % config.STEP, cdiv(sizes[2], schedule.share)) == (
+        assert not schedule.tail or (schedule.share % tile.tile_k, cdiv(sizes[2], schedule.share)) == (
             0,
             schedule.splits,
         )

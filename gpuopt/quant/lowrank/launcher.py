@@ -31,12 +31,11 @@ class ThinConfig(Tile):
         return max(cdiv(cdiv(height, self.height), bands), 1)
 
 
-def choose_thin(device: Device, cast: Cast, ranks: int = 16) -> ThinConfig:
-    """Two programs fit an SM, where the `ranks` that each takes leave the registers. Those do not change the tile."""
+def choose_thin(device: Device, cast: Cast, is_heavy: bool = False) -> ThinConfig:
+    """At least two programs fit an SM, unless it `is_heavy` in registers. That changes only the warps."""
     stages = 1 if device.shared_bytes < 200 * 1024 else 3 if cast.x.itemsize == 2 else 2
-    if len(cast.targets) > 1:  # an activation's backward, which reads three matrices
-        return ThinConfig(16, LOCAL_BLOCK, warps=ranks // 4, stages=stages)
-    return ThinConfig(32, LOCAL_BLOCK, warps=8, stages=stages)
+    height, waves = (16, 4) if isinstance(cast.prologue, str) else (32, 2)  # an activation reads several matrices
+    return ThinConfig(height, LOCAL_BLOCK, warps=8 if is_heavy else 4, stages=stages, waves=waves)
 
 
 def makes_copies(cast: Cast) -> bool:
@@ -63,7 +62,8 @@ def multiply(device: Device, cast: Cast, products: Sequence[Sequence[Thin]], sum
     pairs = [(thin, each.parts) for both in zip(products, sums, strict=True) for thin, each in zip(*both, strict=True)]
     job = kernels.Job(prologue_of(cast), tuple(copies.encodings for copies in cast.targets), kinds, device.has_fp8)
     widest = max(parts.shape[1] for _, parts in pairs)
-    config = choose_thin(device, cast, ranks := min(widest, 32))
+    ranks = min(widest, 32)
+    config = choose_thin(device, cast, ranks > 16 and sum(transposed for _, transposed in kinds) > 1)
     row_bytes = cast.encodings[0].line_bytes(width) if cast.encodings else 0
     sizes = 16 + width, 16 + row_bytes, *sources[0].stride()
     layouts = tuple((thin.factor.shape[1], *thin.factor.stride(), parts.shape[1]) for thin, parts in pairs)

@@ -12,11 +12,11 @@ from gpuopt.runtime.memory import cdiv, empty
 _BANDS = Tile(256, 64, warps=4)
 
 
-def choose_fold(packing: Packing, columns: bool) -> tuple[Tile, int]:
+def choose_fold(columns: bool) -> tuple[Tile, int]:
     """The tile, and how many tops of each line it reads at a time."""
     if columns:
-        return Tile(128, 64 if packing.bits == 8 else 128, warps=4), 64
-    return Tile(8, 1024, warps=4), 128
+        return Tile(64, 128, warps=4), 64
+    return Tile(4, 2048, warps=4), 256
 
 
 def _tops(packing: Packing, packed: Packed, columns: bool) -> torch.Tensor:
@@ -36,7 +36,7 @@ def _tops(packing: Packing, packed: Packed, columns: bool) -> torch.Tensor:
 
 def fold(device: Device, packing: Packing, packed: Packed, copy: Operand, columns: bool) -> None:
     shape, tops = packing.padded_shape(packed.codes), _tops(packing, packed, columns)
-    tile, steps = choose_fold(packing, columns)
+    tile, steps = choose_fold(columns)
     options = dict(PACKING=packing, ENCODING=copy.encoding, COLUMNS=columns, NATIVE=device.has_fp8)
     constants = tile.constants(**options, SPAN=128 // packing.bits, STEPS=steps)
     launch = Launch(kernels.fold_kernel, tile.programs(*shape), (*shape, *copy.data.shape, *tops.shape), constants)

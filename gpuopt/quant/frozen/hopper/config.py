@@ -16,11 +16,11 @@ Sizes = tuple[int, int, int]  # tokens, out-features and in-features
 STEP = 128  # of K
 _ROWS = 128  # of the weight, in a tile
 _MOST_TOKENS = 1024  # beyond it, a temporary copy of the weight is a small part of an ordinary matmul's time
-TILES = tuple(MatmulConfig(True, tokens, _ROWS, STEP, stages=0, warps=4, rate=1.0) for tokens in (32, 64, 128, 256))
+TILES = tuple(MatmulConfig(True, tokens, _ROWS, 2 * STEP, stages=0, warps=4, rate=1.0) for tokens in (32, 64, 128, 256))
 
 # In microseconds on an H100. Only their ratios matter.
-_MULTIPLY, _MULTIPLY_FP8 = 4.2e-5, 2.6e-5  # a step of one row by one token
-_DECODE = 0.42  # a step of a tile, which overlaps the multiplying
+_DECODE = 0.5  # a step of a tile
+_MULTIPLY, _MULTIPLY_FP8 = 2.5e-5, 1.6e-5  # what each row by each token adds to that
 _BYTE = 3.8e-7  # of the weight, from memory
 _UNIT = 1.0  # starting and ending a unit
 _FINISH, _PARTIAL_SUM = 3.0, 2e-6  # the kernel that adds partial sums, and each of those
@@ -38,6 +38,9 @@ class FrozenPlan:
     scale_words: int  # that each row has in a step
     local: bool  # x has a scale for each 256 of K
     registers: int  # of a thread that multiplies
+    stride: int  # how much of K is multiplied at a time
+    width: int = 64
+    early: bool = True
 
 
 def _scale_words(packing: Packing) -> int:
@@ -52,7 +55,8 @@ def plan_for(device: Device, packing: Packing, tile: MatmulConfig, encoding: Enc
     input_slots = min(per_step * room // (weight + per_step * inputs), (room - 3 * weight) // inputs, 8)
     weight_slots = min((room - input_slots * inputs) // weight, 12)
     registers = 240 if local and tokens > 128 else 232
-    return FrozenPlan(packing, tokens, _ROWS, weight_slots, input_slots, words, local, registers)
+    stride = 2 * STEP if encoding is not None and words else STEP  # a square's scale holds for one step
+    return FrozenPlan(packing, tokens, _ROWS, weight_slots, input_slots, words, local, registers, stride)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -62,7 +66,7 @@ def choose(device: Device, packing: Packing, sizes: Sizes, fp8: bool) -> tuple[M
 
     def estimate(tile: MatmulConfig, schedule: Schedule) -> float:
         area, parts = tile.tile_m * _ROWS, schedule.tail * schedule.splits
-        step = max(area * (_MULTIPLY_FP8 if fp8 else _MULTIPLY), _DECODE)
+        step = _DECODE + area * (_MULTIPLY_FP8 if fp8 else _MULTIPLY)
         kinds = (schedule.whole, K), (parts, schedule.share)
         waves = sum(cdiv(units, device.sms) * (_UNIT + cdiv(length, STEP) * step) for units, length in kinds)
         return max(waves, N * K * packing.bits / 8 * _BYTE) + (_FINISH + parts * area * _PARTIAL_SUM if parts else 0)

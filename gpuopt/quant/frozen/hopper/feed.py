@@ -39,6 +39,11 @@ def locate(unit: gl.tensor, work: Work, PLAN: gl.constexpr) -> gl.tuple:
 
 
 @jit
+def _padded(end: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(end, PLAN.stride) * PLAN.stride
+
+
+@jit
 def _places(buffers: Shared) -> gl.tuple:
     """The line and the word of each scale in a slot."""
     WORDS: gl.constexpr = buffers.shape[2]
@@ -53,7 +58,7 @@ def load_weights(codes: Descriptor, scales: gl.tensor, feed: Feed, work: Work, P
     count = 0
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
         row, start, end = locate(unit, work, PLAN)[1:]
-        for k in range(start, end, STEP):
+        for k in range(start, _padded(end, PLAN), STEP):
             loaded = claim(feed[0], count, codes.block_type.nbytes)
             tma_load(codes, [row, k // STEP * feed[1].shape[2]], loaded, slot(feed[1], count))
             if len(feed) > 2:
@@ -68,13 +73,13 @@ def load_weights(codes: Descriptor, scales: gl.tensor, feed: Feed, work: Work, P
 
 @jit
 def load_inputs(x: Descriptor, scales: gl.tensor, feed: Feed, work: Work, PLAN: gl.constexpr) -> None:
-    """Fills the slots of whole steps. Any scales are local ones, as [blocks of 256, M]."""
+    """Any scales are local ones, as [blocks of 256, M]."""
     M = work[0]
     WIDTH: gl.constexpr = feed[1].shape[2]
     count = 0
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
         token, _, start, end = locate(unit, work, PLAN)
-        for k in range(start, gl.cdiv(end, STEP) * STEP, WIDTH):
+        for k in range(start, _padded(end, PLAN), WIDTH):
             loaded = claim(feed[0], count, x.block_type.nbytes)
             tma_load(x, [token, k], loaded, slot(feed[1], count))
             if len(feed) > 2:

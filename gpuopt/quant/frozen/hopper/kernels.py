@@ -115,39 +115,48 @@ def _sum_folded(
     SIDE: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> gl.tuple:
-    """On FP8 tensor cores, whose sums keep about 14 bits. So each step starts from zero, and is added in float32.
+    """On FP8 tensor cores, whose sums keep about 14 bits. So each stride starts from zero, and is added in float32.
 
     There are registers for the sums of 128 tokens beside the totals of 256. One warpgroup adds while the other
-    multiplies.
+    multiplies, and a stride's second step is folded while its first is multiplied.
     """
     weights, inputs = feeds
     row, start, end = place
     PACKING: gl.constexpr = PLAN.packing
-    HEIGHT: gl.constexpr = PLAN.rows // 2
-    WIDTH: gl.constexpr = min(PLAN.tokens, 128)
+    STEPS: gl.constexpr = PLAN.stride // STEP
+    WIDTH: gl.constexpr = min(PLAN.tokens, PLAN.width)
     LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
-    zero = gl.zeros((HEIGHT, WIDTH), gl.float32, LAYOUT)
-    totals = (zero, zero)[: PLAN.tokens // WIDTH]
+    zero = gl.zeros((PLAN.rows // 2, WIDTH), gl.float32, LAYOUT)
+    totals = (zero, zero, zero, zero)[: PLAN.tokens // WIDTH]
     coming = _square_scale(terms[0], row, start, work, PLAN)
-    for k in range(start, end, STEP):
-        words, scales = _fetch(weights, count, 4, SIDE, PLAN)
-        a = folded(words, scales, lines, PACKING, LAYOUT)
+    for k in range(start, end, PLAN.stride):
         square = scale_value(coming.to(gl.int32)) if PLAN.packing.lines > 1 else 1.0
         coming = _square_scale(terms[0], row, k + STEP, work, PLAN)
-        await_slot(inputs[0], count)
-        added, spent = (), zero  # type: tuple[gl.tuple, gl.tensor]
+        operands, added, spent = (), (), zero  # type: tuple[gl.tuple, gl.tuple, gl.tensor]
         for part in gl.static_range(len(totals)):
-            b = slot(inputs[1], count).slice(part * WIDTH, WIDTH).permute((1, 0))
-            # There are always tokens. ptxas cannot tell, and so reuses the registers of the product before.
-            product = warpgroup_mma(a, b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
+            for step in gl.static_range(STEPS):
+                if part == 0:
+                    words, scales = _fetch(weights, count + step, 4, SIDE, PLAN)
+                    operands += (folded(words, scales, lines, PACKING, LAYOUT),)
+                    await_slot(inputs[0], count + step)
+                b = slot(inputs[1], count + step).slice(part * WIDTH, WIDTH).permute((1, 0))
+                if step == 0:  # there are always tokens. ptxas cannot tell, and so reuses the last product's registers
+                    product = warpgroup_mma(operands[0], b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
+                else:
+                    product = warpgroup_mma(operands[step], b, product, is_async=True)
             if part == 0:
-                release(weights[0], count)
-            local, spent = 1.0, warpgroup_mma_wait(0, deps=(product,))
-            if len(inputs) > 2:
+                for step in gl.static_range(STEPS):
+                    release(weights[0], count + step)
+            local = 1.0
+            if len(inputs) > 2 and PLAN.early:
+                local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
+            spent = warpgroup_mma_wait(0, deps=(product,))
+            if len(inputs) > 2 and not PLAN.early:
                 local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
             added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
-        release(inputs[0], count)
-        totals, count = added, count + 1
+        for step in gl.static_range(STEPS):
+            release(inputs[0], count + step)
+        totals, count = added, count + STEPS
     return totals, count
 
 

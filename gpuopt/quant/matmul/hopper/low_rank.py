@@ -9,15 +9,20 @@ import triton
 from gpuopt.runtime.gluon import gl, jit, mma_v2
 from gpuopt.runtime.warpgroup import join_columns, mma_layout, split_columns
 
-_STEP = gl.constexpr(16)  # of the rank
 _WORD = gl.constexpr(32)  # columns that are multiplied at once, which share a word of a mask
 
 
 @triton.constexpr_function
-def _layout(operand: int | None = None) -> gl.NVMMADistributedLayout | gl.DotOperandLayout:
-    """A thread has four adjacent ranks of each operand, which are one load."""
+def _step(rank: int) -> int:
+    """How much of the rank is multiplied at once. A wider load touches no more lines of the cache."""
+    return min(rank, 32)
+
+
+@triton.constexpr_function
+def _layout(operand: int | None = None, rank: int = 0) -> gl.NVMMADistributedLayout | gl.DotOperandLayout:
+    """A thread has a quarter of a step of each operand, which is one load."""
     result = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
-    return result if operand is None else gl.DotOperandLayout(operand, result, 4)
+    return result if operand is None else gl.DotOperandLayout(operand, result, _step(rank) // 4)
 
 
 @jit
@@ -25,8 +30,8 @@ def _load_factor(
     factor: gl.tensor, first: gl.tensor, count: gl.tensor, RANK: gl.constexpr, SIDE: gl.constexpr
 ) -> gl.tensor:
     """From the `first` of its lines on. The offsets from there are constants, or they would take registers."""
-    lines = gl.arange(0, _WORD if SIDE else 64, gl.SliceLayout(1 - SIDE, _layout(SIDE))).expand_dims(1 - SIDE)
-    ranks = gl.arange(0, _STEP, gl.SliceLayout(SIDE, _layout(SIDE))).expand_dims(SIDE)
+    lines = gl.arange(0, _WORD if SIDE else 64, gl.SliceLayout(1 - SIDE, _layout(SIDE, RANK))).expand_dims(1 - SIDE)
+    ranks = gl.arange(0, _step(RANK), gl.SliceLayout(SIDE, _layout(SIDE, RANK))).expand_dims(SIDE)
     return gl.load(factor + first.to(gl.int64) * RANK + (lines * RANK + ranks), lines < count - first, 0.0)
 
 
@@ -59,8 +64,10 @@ def _add_step(total: gl.tensor, fetched: gl.tuple) -> gl.tensor:
 
 @jit
 def add(total: gl.tensor, first: gl.tuple, term: gl.tuple, place: gl.tuple, RANK: gl.constexpr) -> gl.tensor:
-    """`first` is what `fetch` gave for the first step."""
-    total = _add_step(total, first)
-    for start in range(_STEP, RANK, _STEP):
-        total = _add_step(total, fetch(term, place, gl.multiple_of(start, _STEP), RANK, total.shape[1]))
+    """`first` is what `fetch` gave for the first step, if that has been called."""
+    STEP: gl.constexpr = _step(RANK)
+    if first is not None:
+        total = _add_step(total, first)
+    for start in range(0 if first is None else STEP, RANK, STEP):
+        total = _add_step(total, fetch(term, place, gl.multiple_of(start, STEP), RANK, total.shape[1]))
     return total

@@ -117,7 +117,7 @@ def _store(
                 is_added &= unit - work[1] < work[2]
             term = _pick(terms, which)
             place = (row, first, gl.where(is_added, M, 0), gl.where(is_added, N, 0))
-            early = low_rank.fetch(term, place, 0, RANK, WIDTH)
+            early = low_rank.fetch(term, place, 0, RANK, WIDTH) if RANK == 16 else None  # more would spill
         if scales is not None:
             a_scale, b_scale = _pick(scales, which)
             a_factor = 1.0 if LOCAL else load_term(a_scale, rows, M, 0)
