@@ -75,7 +75,8 @@ class _Training:
         found = self._results(run)
         expected = self.expected.setdefault(format, found)
         # Any FP8 moves the gradients of an untrained model far, so their limit only catches unrelated ones.
-        errors = [checked_error(name, *case) for case in zip(found, expected, (2e-3, 1.0), strict=True)]
+        limits = (5e-3 if format == "nvfp4" else 2e-3, 1.0)  # folding rounds those weights again
+        errors = [checked_error(name, *case) for case in zip(found, expected, limits, strict=True)]
         step()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()

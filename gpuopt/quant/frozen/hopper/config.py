@@ -15,7 +15,7 @@ from gpuopt.runtime.memory import ALIGNMENT, cdiv, round_up
 Sizes = tuple[int, int, int]  # tokens, out-features and in-features
 STEP = 128  # of K
 _ROWS = 128  # of the weight, in a tile
-_MOST_TOKENS = 1024  # beyond it, a temporary copy of the weight is a small part of an ordinary matmul's time
+_MOST_TOKENS, _MOST_IN_FP8 = 1024, 768  # beyond these, a temporary copy of the weight is a small part of the time
 TILES = tuple(MatmulConfig(True, tokens, _ROWS, 2 * STEP, stages=0, warps=4, rate=1.0) for tokens in (32, 64, 128, 256))
 
 # In microseconds on an H100. Only their ratios matter.
@@ -39,8 +39,6 @@ class FrozenPlan:
     local: bool  # x has a scale for each 256 of K
     registers: int  # of a thread that multiplies
     stride: int  # how much of K is multiplied at a time
-    width: int = 64
-    early: bool = True
 
 
 def _scale_words(packing: Packing) -> int:
@@ -78,19 +76,16 @@ def choose(device: Device, packing: Packing, sizes: Sizes, fp8: bool) -> tuple[M
 def _fits(device: Device, packing: Packing, sizes: Sizes) -> bool:
     """Rows of scales must be whole words, and offsets within a tile of them must fit 32 bits."""
     whole_words = not _scale_words(packing) or round_up(sizes[2], ROW_MULTIPLE) % (4 * packing.block) == 0
-    is_sized = min(sizes) > 0 and sizes[0] <= _MOST_TOKENS and max(sizes) < 2**26
-    return device.gluon and not packing.is_rotated and whole_words and is_sized
+    return device.gluon and not packing.is_rotated and whole_words and min(sizes) > 0 and max(sizes) < 2**26
 
 
 def takes_values(device: Device, packing: Packing, sizes: Sizes, dtype: torch.dtype) -> bool:
     """Of 16-bit inputs. Weights with E8M0 scales can lie beyond float16, so those prefer the plain kernel."""
-    if dtype.itemsize != 2 or 2 * sizes[2] % ALIGNMENT:
-        return False
-    return sizes[0] > (128 if dtype == torch.float16 and packing.scale == "e8m0" else 16) and _fits(
-        device, packing, sizes
-    )
+    fewest = 128 if dtype == torch.float16 and packing.scale == "e8m0" else 16
+    is_aligned = dtype.itemsize == 2 and 2 * sizes[2] % ALIGNMENT == 0
+    return fewest < sizes[0] <= _MOST_TOKENS and is_aligned and _fits(device, packing, sizes)
 
 
 def takes_codes(device: Device, packing: Packing, tokens: int, out_features: int, in_features: int) -> bool:
     """Of inputs in E4M3."""
-    return bool(packing.block) and _fits(device, packing, (tokens, out_features, in_features))
+    return packing.block > 0 and tokens <= _MOST_IN_FP8 and _fits(device, packing, (tokens, out_features, in_features))

@@ -117,14 +117,14 @@ def _sum_folded(
 ) -> gl.tuple:
     """On FP8 tensor cores, whose sums keep about 14 bits. So each stride starts from zero, and is added in float32.
 
-    There are registers for the sums of 128 tokens beside the totals of 256. One warpgroup adds while the other
-    multiplies, and a stride's second step is folded while its first is multiplied.
+    The sums are of a few tokens at a time, as the registers beside the totals allow. One warpgroup adds while the
+    other multiplies, and any second step of a stride is folded while the first is multiplied.
     """
     weights, inputs = feeds
     row, start, end = place
     PACKING: gl.constexpr = PLAN.packing
     STEPS: gl.constexpr = PLAN.stride // STEP
-    WIDTH: gl.constexpr = min(PLAN.tokens, PLAN.width)
+    WIDTH: gl.constexpr = min(PLAN.tokens, STEP // STEPS)
     LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
     zero = gl.zeros((PLAN.rows // 2, WIDTH), gl.float32, LAYOUT)
     totals = (zero, zero, zero, zero)[: PLAN.tokens // WIDTH]
@@ -148,10 +148,10 @@ def _sum_folded(
                 for step in gl.static_range(STEPS):
                     release(weights[0], count + step)
             local = 1.0
-            if len(inputs) > 2 and PLAN.early:
+            if len(inputs) > 2 and WIDTH < 128:  # there are registers to load them while the product runs
                 local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
             spent = warpgroup_mma_wait(0, deps=(product,))
-            if len(inputs) > 2 and not PLAN.early:
+            if len(inputs) > 2 and WIDTH == 128:
                 local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
             added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
         for step in gl.static_range(STEPS):
