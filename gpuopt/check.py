@@ -227,6 +227,9 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"frozen, {format}", partial(_check_frozen, device, (16, K, N), format)
     for format in ("mxfp8", "nvfp4"):
         yield f"LoRA on {format}", partial(_check_lora, device, (M, K, N), format)
+    if gpu.gluon:  # Hopper has a kernel for frozen weights at a few dozen tokens, with 16-bit and with FP8 inputs
+        yield "frozen, nvfp4, 50 tokens", partial(_check_frozen, device, (50, K, N), "nvfp4")
+        yield "LoRA on nvfp4, 50 tokens", partial(_check_lora, device, (50, K, N), "nvfp4")
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (

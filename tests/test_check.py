@@ -8,7 +8,7 @@ import pytest
 from gpuopt.check import GPU_SIZES
 from gpuopt.quant.linear import passes
 from gpuopt.quant.recipe import RECIPES
-from gpuopt.runtime.device import Device
+from gpuopt.runtime.device import Device, describe
 
 
 def command(monkeypatch, capsys, *arguments):
@@ -20,7 +20,7 @@ def command(monkeypatch, capsys, *arguments):
 
 def test_passes_and_names_each_recipes_path(device, monkeypatch, capsys):
     code, output = command(monkeypatch, capsys, "check", "--device", str(device))
-    assert code == 0 and "All 43 checks passed" in output, output
+    assert code == 0 and f"All {45 if describe(device).gluon else 43} checks passed" in output, output
     assert all(f"\n{name}: " in output for name in RECIPES) and "torch 2." in output
 
 

@@ -151,7 +151,8 @@ def test_every_dtype_on_each_side_of_each_token_threshold(cuda, format, dtype):
 def test_every_tile(cuda, format):
     choose = pytest.importorskip("gpuopt.quant.frozen.launcher").choose_frozen
     card = Device(90, torch.cuda.get_device_properties(cuda).multi_processor_count)
-    sizes = [(M, share * card.sms - 3, 320) for M in (1, 2, 16, 31) for share in (16, 32, 64, 128, 129)]
+    widths = {1: 320, 2: 320, 16: 320, 31: 324}  # the last is one that Hopper's own kernel leaves to this one
+    sizes = [(M, share * card.sms - 3, K) for M, K in widths.items() for share in (16, 32, 64, 128, 129)]
     tiles = {choose(card, PACKINGS[format], size, torch.bfloat16): size for size in (*sizes, (1, 64, 32768))}
     for M, N, K in tiles.values():
         assert_frozen(format, cuda, M, K, N, backward=False)
