@@ -337,7 +337,7 @@ class _Backward(_Pass):
 def backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) -> Tensors:
     """From what was saved and the dY of some results. The parameters of a result that has none get no gradient."""
     spec, grads = options[0], allocate_backward(device, options, tensors)
-    tensors = tensors | {"x": tensors["total"]} if spec.summed else tensors
+    tensors = tensors | {"x": tensors["total"]} if "total" in tensors else tensors
     listing, readers = _Backward(device, spec, tensors, grads, options[1].features), list(spec.readers)
     if spec.activation is None:
         readers = [index for index in readers if f"{index}.dy" in tensors]
