@@ -78,7 +78,7 @@ def thin_kernel(
     `sizes` are the width and the bytes in a row of codes, each plus 16 so that neither is 1, and the strides. A product
     is its factor, its mask and its parts. Its layout is the rank, the factor's strides and the width of the parts.
     """
-    width, chunk = sizes[0].to(tl.int64) - 16, tl.program_id(0) % chunks
+    width, chunk = tl.cast(sizes[0], tl.int64) - 16, tl.program_id(0) % chunks
     matrix = (height, width, sizes[2], sizes[3])
     i, j = tile_at(tl.program_id(0) // chunks, width, WIDTH)
     columns, ranks = span(j, WIDTH), chunk * RANKS + tl.arange(0, RANKS)
@@ -96,7 +96,9 @@ def thin_kernel(
             operands += (_as_operand(tiles[n]),)
             if copies[n][0] is not None:  # a count of no lines keeps the other programs from writing
                 where = (band, j, tl.where(chunk == 0, height, 0), width)
-                store_copy(tiles[n], copies[n], where, sizes[1].to(tl.int64) - 16, encoding_of(JOB, n, 0), False, JOB)
+                store_copy(
+                    tiles[n], copies[n], where, tl.cast(sizes[1], tl.int64) - 16, encoding_of(JOB, n, 0), False, JOB
+                )
         for n in tl.static_range(len(layouts)):
             factor, mask, parts = products[n]
             tile = operands[_product(JOB, n, 0)]
@@ -119,7 +121,11 @@ def thin_kernel(
 def _add_up(tensors: tl.tuple, sizes: tl.tuple, DEPTH: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """Do this program's part of a sum, if it has one."""
     parts, out = tensors
-    index, count, lines = tl.program_id(0) - (sizes[0] >> 4).to(tl.int32), sizes[2] >> 4, (sizes[3] >> 4).to(tl.int64)
+    index, count, lines = (
+        tl.program_id(0) - tl.cast(sizes[0] >> 4, tl.int32),
+        sizes[2] >> 4,
+        tl.cast(sizes[3] >> 4, tl.int64),
+    )
     if (index >= 0) & (index < sizes[1] >> 4):
         i, j = tile_at(index, sizes[5], WIDTH)
         rows, columns = span(i, HEIGHT), j * WIDTH + tl.arange(0, WIDTH)
