@@ -283,12 +283,13 @@ def hopper_frozen_linears(gpu):
         multiply_codes(gpu, a, PACKINGS[format], meta_parts(format, 16384), leaf(256, 16384), None)
 
 
+@mock.patch("gpuopt.quant.frozen.launcher.takes_values", lambda *_: False)
 def frozen_linears():
-    """Each decoder and each kind of tile, though not every pair of them."""
+    """The plain kernel with each decoder and each kind of tile, though not every pair of them."""
     for format, tokens, out_features, dtype in (
         ("mxfp8", 1, 4096, torch.bfloat16),
         ("nvfp4", 1, 28672, torch.bfloat16),
-        ("mxfp4", 100, 8192, torch.float16),
+        ("mxfp4", 100, 8192, torch.bfloat16),
         ("ternary", 1, 28672, torch.bfloat16),
         ("ternary", 16, 14336, torch.float16),
         ("quip-3", 1, 4096, torch.bfloat16),

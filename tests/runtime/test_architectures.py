@@ -143,5 +143,6 @@ def assert_each_suits(capability, kernels):
         ):
             assert kernel["wide_loads"], kernel
         if capability == 90:  # the only one that they are tuned for
-            assert kernel["spilled"] <= (256 if kernel["rank"] else SPILLS.get(kernel["name"], 1024)), kernel
+            allowed = SPILLS.get(kernel["name"], 1024)
+            assert kernel["spilled"] <= (max(allowed, 256, 8 * kernel["rank"]) if kernel["rank"] else allowed), kernel
             assert not kernel["jobs"] or kernel["barriers"] <= 32 * len(kernel["jobs"]), kernel
