@@ -41,6 +41,11 @@ def is_fsdp_managed(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_tensor_parallel(linear: nn.Module) -> bool:
+    """Whether its forward sees a DTensor for a weight. FSDP's do not count, since it gathers them first."""
+    return is_dtensor(linear._parameters.get("weight")) and not is_fsdp_managed(linear)
+
+
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 

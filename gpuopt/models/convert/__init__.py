@@ -22,7 +22,7 @@ from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import FrozenLinear, MXFrozenLinear
 from gpuopt.nn.linear import MXLinear, Quantized
 from gpuopt.quant.recipe import AUTO, BF16, BITNET, HIGH_PRECISION, Recipe, get_recipe
-from gpuopt.runtime.checks import check_flag, is_dtensor
+from gpuopt.runtime.checks import check_flag
 
 
 def convert(
@@ -175,11 +175,10 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
 
 
 def _tensor_parallel(linears: discover.Linears) -> dict[nn.Module, str]:
-    """FSDP's DTensors do not count, since it gathers them before the forward."""
     return {
         linear: "its weight is a DTensor, which a BitLinear does not take"
         for linear in linears
-        if is_dtensor(linear._parameters.get("weight")) and not discover.is_fsdp_managed(linear)
+        if discover.is_tensor_parallel(linear)
     }
 
 

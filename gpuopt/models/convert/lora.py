@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from gpuopt.models import hf
 from gpuopt.models.convert.patching import UNFUSED, Patch, patch
-from gpuopt.models.discover import is_fsdp_managed
+from gpuopt.models.discover import is_tensor_parallel
 from gpuopt.nn.deferred.value import Deferred, resolve
 from gpuopt.nn.fusion import is_fusable
 from gpuopt.nn.linear import Projecting, Quantized
@@ -19,7 +19,6 @@ from gpuopt.quant.linear.node import Adapter, Projection
 from gpuopt.quant.linear.spec import Scaling
 from gpuopt.quant.lowrank.request import DROP_BITS
 from gpuopt.quant.recipe import Recipe, quantizes_all
-from gpuopt.runtime.checks import is_dtensor
 
 Tensor = torch.Tensor
 _HIGHEST_RANK = 256  # beyond it the products are no longer thin, and ordinary matmuls are faster
@@ -129,6 +128,6 @@ def describe_adapter(module: Any) -> tuple[str | None, str | None]:
         adapter = "its forward has been replaced"
     if isinstance(adapter, Adapter) and not quantizes_all(module.recipe):
         adapter = "its base layer leaves a product in high precision"
-    if is_dtensor((base := base_of(module))._parameters.get("weight")) and not is_fsdp_managed(base):
+    if is_tensor_parallel(base_of(module)):
         adapter = adapter and "its base layer's weight is a DTensor"
     return (None, adapter) if isinstance(adapter, str) else (None if adapter is None else "LoRA", None)
