@@ -143,6 +143,6 @@ def assert_each_suits(capability, kernels):
         ):
             assert kernel["wide_loads"], kernel
         if capability == 90:  # the only one that they are tuned for
-            allowed = SPILLS.get(kernel["name"], 1024)
-            assert kernel["spilled"] <= (max(allowed, 256, 8 * kernel["rank"]) if kernel["rank"] else allowed), kernel
+            allowed = max(256, 8 * kernel["rank"]) if kernel["rank"] else SPILLS.get(kernel["name"], 1024)
+            assert kernel["spilled"] <= allowed, kernel
             assert not kernel["jobs"] or kernel["barriers"] <= 32 * len(kernel["jobs"]), kernel
