@@ -63,8 +63,9 @@ def frozen() -> Iterator[Row]:
     yield from _speeds((4096, 4096), (1, 16))
 
 
-def frozen_batches(formats: Sequence[str] = ("mxfp8", "fp8-128x128", "nvfp4", "mxfp4")) -> Iterator[Row]:
+def frozen_batches() -> Iterator[Row]:
     """The same for more tokens: weight-only, and after `convert`, where the cast of the input is included."""
+    formats = ("mxfp8", "fp8-128x128", "nvfp4", "mxfp4")
     for inputs, shape, counts in BATCHES:
         yield from ({"inputs": inputs, **row} for row in _speeds(shape, counts, formats, inputs == "FP8"))
 

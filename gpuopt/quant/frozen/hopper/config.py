@@ -18,7 +18,7 @@ _ROWS = 128  # of the weight, in a tile
 _MOST_TOKENS, _MOST_IN_FP8 = 1024, 768  # beyond these, a temporary copy of the weight is a small part of the time
 TILES = tuple(MatmulConfig(True, tokens, _ROWS, 2 * STEP, stages=0, warps=4, rate=1.0) for tokens in (32, 64, 128, 256))
 
-# In microseconds on an H100. Only their ratios matter.
+# In microseconds. Only their ratios matter. The times of a step are from an H200, and the others are estimates.
 _DECODE = 0.5  # a step of a tile
 _MULTIPLY, _MULTIPLY_FP8 = 2.5e-5, 1.6e-5  # what each row by each token adds to that
 _BYTE = 3.8e-7  # of the weight, from memory
