@@ -75,6 +75,10 @@ def barriers_in_loops(ptx):
     return max([len(BARRIER.findall(loop)) for loop in loops], default=0)
 
 
+def rank_of(constants):
+    return constants["PLAN"].rank if "PLAN" in constants else constants.get("RANK")
+
+
 def summary(kernel):
     constants = {kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
@@ -87,7 +91,7 @@ def summary(kernel):
         "format": constants["OPERANDS"].a.format.name if constants.get("OPERANDS") else None,
         "jobs": [job.kind for job in constants.get("JOBS", ())],
         "packing": getattr(constants.get("PACKING"), "name", None),
-        "rank": constants.get("RANK"),
+        "rank": rank_of(constants),
         "spilled": spilled_bytes(kernel),
         "serialized": kernel.name == "hopper_frozen_kernel" and is_serialized(kernel),
         "barriers": len(BARRIER.findall(ptx)),
@@ -115,7 +119,7 @@ def kind_of(launch, arguments):
         *parts,
         constants.get("LOCAL"),
         getattr(constants.get("PLAN"), "packing", None),
-        bool(constants.get("RANK")),
+        bool(rank_of(constants)),
         constants.get("COLUMNS"),
         *(getattr(tensor, "dtype", None) for tensor in tensors),
     )

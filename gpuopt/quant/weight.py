@@ -17,7 +17,7 @@ from gpuopt.quant.operand import Encoding, LowRank, Operand, allocate_lines, nam
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.checks import check_companion, check_float_tensor
 from gpuopt.runtime.device import Device, describe
-from gpuopt.runtime.memory import as_matrix, empty
+from gpuopt.runtime.memory import empty
 from gpuopt.runtime.plan import Tensors
 from gpuopt.runtime.recording import compute
 
@@ -100,22 +100,11 @@ def multiply_stored(
     residual: Tensor | None,
     term: LowRank | None,
 ) -> None:
-    """Write a `Product` of a frozen weight with no copy of that. With so few tokens, the rest is added in place.
-
-    A low-rank term needs an `out` whose dtype holds its bfloat16 factors.
-    """
+    """Write a `Product` of a frozen weight with no copy of that."""
     from gpuopt.quant.frozen.hopper.launcher import multiply_codes
 
     assert weight.format is not None
-    multiply_codes(device, rows, PACKINGS[weight.format], _packed(weight), out, bias)
-    if term is not None:
-        compute(_add_product, as_matrix(out), term.left, term.right)
-    if residual is not None:
-        compute(Tensor.add_, as_matrix(out), residual)
-
-
-def _add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
-    out.addmm_(left.to(out.dtype), right.to(out.dtype).t())
+    multiply_codes(device, rows, PACKINGS[weight.format], _packed(weight), out, bias, residual, term)
 
 
 def decoded(device: Device, weight: QuantizedWeight) -> tuple[list[Step], Tensor]:

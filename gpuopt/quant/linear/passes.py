@@ -145,8 +145,7 @@ class _Forward(_Pass):
         for index in indices:
             rest = self.made[f"{index}.y"], self.tensors.get(f"{index}.bias"), residual, self.adapters.terms.get(index)
             weight, stored = self.frozen(index), encodings.w_rows.stored
-            suits = rest[3] is None or self.spec.dtype != torch.float16
-            if suits and weight and isinstance(rows, Operand) and folds_in_registers(self.device, weight, rows, stored):
+            if weight and isinstance(rows, Operand) and folds_in_registers(self.device, weight, rows, stored):
                 self.steps.append(partial(multiply_stored, self.device, rows, weight, *rest))
             else:
                 steps, w_rows = self.weight(index, encodings.w_rows, False)

@@ -1,6 +1,7 @@
 """When Hopper's frozen matmul is used, and with what tile and schedule, from a model of how long each would take."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -35,26 +36,30 @@ class FrozenPlan:
     rows: int
     weight_slots: int
     input_slots: int
+    input_slot: tuple[int, int]  # its tokens, and how much of K
     scale_words: int  # that each row has in a step
     local: bool  # x has a scale for each 256 of K
     registers: int  # of a thread that multiplies
     stride: int  # how much of K is multiplied at a time
+    rank: int  # of any low-rank term
 
 
 def _scale_words(packing: Packing) -> int:
     return STEP // (4 * packing.block) if packing.block and packing.lines == 1 else 0
 
 
-def plan_for(device: Device, packing: Packing, tile: MatmulConfig, encoding: Encoding | None) -> FrozenPlan:
+def plan_for(device: Device, packing: Packing, tile: MatmulConfig, encoding: Encoding | None, rank: int) -> FrozenPlan:
     """The rings fill the shared memory that the epilogue leaves, and reach about equally far along K."""
     tokens, words, local = tile.tile_m, _scale_words(packing), encoding is not None and encoding.local
-    room, per_step = device.shared_bytes - 128 * _ROWS - 2048, 2 if encoding is None else 1
-    weight, inputs = _ROWS * (STEP * packing.bits // 8 + 4 * words), tokens * (128 + 4 * local)  # a slot's bytes
-    input_slots = min(per_step * room // (weight + per_step * inputs), (room - 3 * weight) // inputs, 8)
+    stride = 2 * STEP if encoding is not None and words else STEP  # a square's scale holds for one step
+    slot = (tokens, STEP // 2) if encoding is None else (min(tokens, STEP * STEP // stride), stride)
+    room, per_step = device.shared_bytes - 128 * _ROWS - 2048, tokens * STEP / math.prod(slot)
+    weight = _ROWS * (STEP * packing.bits // 8 + 4 * words)  # a slot's bytes
+    inputs = math.prod(slot) * (2 if encoding is None else 1) + 4 * local * slot[0]
+    input_slots = min(int(per_step * room / (weight + per_step * inputs)), (room - 3 * weight) // inputs, 10)
     weight_slots = min((room - input_slots * inputs) // weight, 12)
     registers = 240 if local and tokens > 128 else 232
-    stride = 2 * STEP if encoding is not None and words else STEP  # a square's scale holds for one step
-    return FrozenPlan(packing, tokens, _ROWS, weight_slots, input_slots, words, local, registers, stride)
+    return FrozenPlan(packing, tokens, _ROWS, weight_slots, input_slots, slot, words, local, registers, stride, rank)
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -73,18 +73,18 @@ def load_weights(codes: Descriptor, scales: gl.tensor, feed: Feed, work: Work, P
 
 @jit
 def load_inputs(x: Descriptor, scales: gl.tensor, feed: Feed, work: Work, PLAN: gl.constexpr) -> None:
-    """Any scales are local ones, as [blocks of 256, M]."""
+    """A slot has some of a tile's tokens, or all. Any scales are local ones, as [blocks of 256, M]."""
     M = work[0]
-    WIDTH: gl.constexpr = feed[1].shape[2]
     count = 0
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
-        token, _, start, end = locate(unit, work, PLAN)
-        for k in range(start, _padded(end, PLAN), WIDTH):
-            loaded = claim(feed[0], count, x.block_type.nbytes)
-            tma_load(x, [token, k], loaded, slot(feed[1], count))
-            if len(feed) > 2:
-                lines, words = _places(feed[2])
-                first = scales + (gl.cast(k >> 8, gl.int64) * M + token)
-                copy_load(slot(feed[2], count), first + (lines + words), lines < M - token)
-                arrive_after_copies(loaded, increment_count=False)
-            count += 1
+        first, _, start, end = locate(unit, work, PLAN)
+        for k in range(start, _padded(end, PLAN), feed[1].shape[2]):
+            for token in range(first, first + PLAN.tokens, feed[1].shape[1]):
+                loaded = claim(feed[0], count, x.block_type.nbytes)
+                tma_load(x, [token, k], loaded, slot(feed[1], count))
+                if len(feed) > 2:
+                    lines, words = _places(feed[2])
+                    source = scales + (gl.cast(k >> 8, gl.int64) * M + token)
+                    copy_load(slot(feed[2], count), source + (lines + words), lines < M - token)
+                    arrive_after_copies(loaded, increment_count=False)
+                count += 1

@@ -6,16 +6,19 @@ read only their first operand from registers, which is why the product is transp
 
 from typing import TypeAlias
 
-from gpuopt.ops.matmul.epilogue import apply_factors, load_term
+from gpuopt.ops.matmul.epilogue import apply_factors, load_term, store_result
 from gpuopt.quant.cast.rounding import scale_value
 from gpuopt.quant.frozen.hopper.feed import STEP, Feed, Work, load_inputs, load_weights, locate, make_feed
 from gpuopt.quant.frozen.hopper.operands import decoded, folded, halves, load_scales, load_words
+from gpuopt.quant.matmul.hopper import low_rank
 from gpuopt.runtime.gluon import Descriptor, gl, jit, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 from gpuopt.runtime.ring import await_slot, release, slot
 from gpuopt.runtime.warpgroup import mma_layout, split_columns
 
-Terms: TypeAlias = gl.tuple  # the weight's scales, its lines' and its factor; x's scales; the bias
-Outputs: TypeAlias = gl.tuple  # out, and the partial sums
+Terms: TypeAlias = gl.tuple  # the weight's scales, its lines' and its factor; x's scales; a low-rank term
+Outputs: TypeAlias = gl.tuple  # out, the bias, the residual and the partial sums
+
+_PIECE = gl.constexpr(16)  # tokens that are transposed at a time
 
 
 @jit
@@ -24,9 +27,10 @@ def _fetch(weights: Feed, count: gl.tensor, RUN: gl.constexpr, SIDE: gl.constexp
     HEIGHT: gl.constexpr = PLAN.rows // 2
     await_slot(weights[0], count)
     words = load_words(slot(weights[1], count).slice(SIDE * HEIGHT, HEIGHT), RUN * PLAN.packing.bits)
-    return words, load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words) if len(
-        weights
-    ) > 2 else words
+    scales = words
+    if len(weights) > 2:
+        scales = load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words)
+    return words, scales
 
 
 @jit
@@ -117,82 +121,82 @@ def _sum_folded(
 ) -> gl.tuple:
     """On FP8 tensor cores, whose sums keep about 14 bits. So each stride starts from zero, and is added in float32.
 
-    The sums are of a few tokens at a time, as the registers beside the totals allow. One warpgroup adds while the
+    The sums are of a slot's tokens at a time, as the registers beside the totals allow. One warpgroup adds while the
     other multiplies, and any second step of a stride is folded while the first is multiplied.
     """
     weights, inputs = feeds
     row, start, end = place
     PACKING: gl.constexpr = PLAN.packing
     STEPS: gl.constexpr = PLAN.stride // STEP
-    WIDTH: gl.constexpr = min(PLAN.tokens, STEP // STEPS)
+    WIDTH: gl.constexpr = inputs[1].shape[1]
+    PARTS: gl.constexpr = PLAN.tokens // WIDTH
     LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
     zero = gl.zeros((PLAN.rows // 2, WIDTH), gl.float32, LAYOUT)
-    totals = (zero, zero, zero, zero)[: PLAN.tokens // WIDTH]
+    totals = (zero, zero, zero, zero)[:PARTS]
     coming = _square_scale(terms[0], row, start, work, PLAN)
     for k in range(start, end, PLAN.stride):
         square = scale_value(coming.to(gl.int32)) if PLAN.packing.lines > 1 else 1.0
         coming = _square_scale(terms[0], row, k + STEP, work, PLAN)
         operands, added, spent = (), (), zero  # type: tuple[gl.tuple, gl.tuple, gl.tensor]
-        for part in gl.static_range(len(totals)):
+        for part in gl.static_range(PARTS):
+            turn = count * PARTS + part
             for step in gl.static_range(STEPS):
                 if part == 0:
-                    words, scales = _fetch(weights, count + step, 4, SIDE, PLAN)
+                    words, scales = _fetch(weights, count * STEPS + step, 4, SIDE, PLAN)
                     operands += (folded(words, scales, lines, PACKING, LAYOUT),)
-                    await_slot(inputs[0], count + step)
-                b = slot(inputs[1], count + step).slice(part * WIDTH, WIDTH).permute((1, 0))
+                b = slot(inputs[1], turn).slice(step * STEP, STEP, 1).permute((1, 0))
                 if step == 0:  # there are always tokens. ptxas cannot tell, and so reuses the last product's registers
+                    await_slot(inputs[0], turn)
                     product = warpgroup_mma(operands[0], b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
                 else:
                     product = warpgroup_mma(operands[step], b, product, is_async=True)
             if part == 0:
                 for step in gl.static_range(STEPS):
-                    release(weights[0], count + step)
-            local = 1.0
-            if len(inputs) > 2 and WIDTH < 128:  # there are registers to load them while the product runs
-                local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
-            spent = warpgroup_mma_wait(0, deps=(product,))
-            if len(inputs) > 2 and WIDTH == 128:
-                local = slot(inputs[2], count).slice(part * WIDTH, WIDTH).permute((1, 0)).load(LAYOUT)
+                    release(weights[0], count * STEPS + step)
+            if WIDTH > 64:  # there are no registers to load x's scales while the product runs
+                spent = warpgroup_mma_wait(0, deps=(product,))
+            local = slot(inputs[2], turn).permute((1, 0)).load(LAYOUT) if len(inputs) > 2 else 1.0
+            if WIDTH <= 64:
+                spent = warpgroup_mma_wait(0, deps=(product,))
             added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
-        for step in gl.static_range(STEPS):
-            release(inputs[0], count + step)
-        totals, count = added, count + STEPS
+            release(inputs[0], turn)
+        totals, count = added, count + 1
     return totals, count
 
 
 @jit
-def _store(
-    total: gl.tensor,
-    where: gl.tuple,
-    factors: gl.tensor,
-    terms: Terms,
-    outputs: Outputs,
-    work: Work,
-    PLAN: gl.constexpr,
-) -> None:
-    """Scale and transpose a few tokens at a time, and store them: with the bias, or as partial sums."""
+def _store(total: gl.tensor, where: gl.tuple, outputs: Outputs, work: Work, PLAN: gl.constexpr) -> None:
+    """Transpose a few tokens at a time, and store them: as the result, or as partial sums."""
     unit, token, row = where
     M, N, _, whole = work[:4]
     HEIGHT: gl.constexpr = total.shape[0]
-    WIDTH: gl.constexpr = min(16, total.shape[1])
-    LAYOUT: gl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [HEIGHT // 64, 256 // HEIGHT], [0, 1])
-    rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))
-    factors = gl.convert_layout(factors, gl.SliceLayout(1, LAYOUT))[:, None]
-    shift = 0.0 if terms[4] is None else load_term(terms[4], row + rows, N, 0).to(gl.float32)
-    pieces = split_columns(total, WIDTH)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+    rows = gl.arange(0, HEIGHT, gl.SliceLayout(0, LAYOUT))
+    pieces = split_columns(total, _PIECE)
     for index in gl.static_range(len(pieces)):
-        tokens = token + index * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-        inputs = load_term(None if PLAN.local else terms[3], tokens, M, 1)
-        piece = apply_factors(gl.convert_layout(pieces[index], LAYOUT), factors, inputs)
-        if outputs[1] is not None and unit >= whole:
-            first = outputs[1] + (unit - whole).to(gl.int64) * (PLAN.tokens * PLAN.rows)
-            gl.store(
-                first + (tokens[None, :] & (PLAN.tokens - 1)) * PLAN.rows + (row & (PLAN.rows - 1)) + rows[:, None],
-                piece,
-            )
+        tokens = token + index * _PIECE + gl.arange(0, _PIECE, gl.SliceLayout(1, LAYOUT))
+        piece = gl.convert_layout(pieces[index].permute((1, 0)), LAYOUT)
+        if outputs[3] is not None and unit >= whole:
+            first = outputs[3] + (unit - whole).to(gl.int64) * (PLAN.tokens * PLAN.rows) + (row & (PLAN.rows - 1))
+            gl.store(first + (tokens[:, None] & (PLAN.tokens - 1)) * PLAN.rows + rows[None, :], piece)
         else:
-            places = tokens.to(gl.int64)[None, :] * N + (row + rows)[:, None]
-            gl.store(outputs[0] + places, piece + shift, (tokens < M)[None, :] & (row + rows < N)[:, None])
+            store_result(piece, outputs[0], None, outputs[1], outputs[2], (unit * 0, tokens, row + rows), M, N, None)
+
+
+@jit
+def _scaled(
+    total: gl.tensor, gain: gl.tensor, place: gl.tuple, terms: Terms, work: Work, PLAN: gl.constexpr
+) -> gl.tensor:
+    """With the scales of the rows and of the tokens. A tile's first part also gets any low-rank term, transposed."""
+    token, row, start = place
+    WIDTH: gl.constexpr = total.shape[1]
+    tokens = token + gl.arange(0, WIDTH, gl.SliceLayout(0, mma_layout(WIDTH)))
+    gain = gl.convert_layout(gain, gl.SliceLayout(1, mma_layout(WIDTH)), assert_trivial=True)[:, None]
+    total = apply_factors(total, gain, load_term(None if PLAN.local else terms[3], tokens, work[0], 1))
+    if terms[4] is not None:
+        count = gl.where(start == 0, work[0], 0)
+        total = low_rank.add(total, None, (terms[4][1], terms[4][0]), (row, token, work[1], count), PLAN.rank)
+    return total
 
 
 @jit
@@ -212,14 +216,14 @@ def _multiply(
             totals, count = _sum_folded(feeds, terms, (row, start, end), lines, count, work, SIDE, PLAN)
         else:
             totals, count = _sum_decoded(feeds, terms, (row, start, end), count, work, SIDE, PLAN)
-        gain = (
-            gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32)
-            if lines is None
-            else scale_value(lines)
-        )
+        gain = gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32)
+        gain = factor * (gain if lines is None else scale_value(lines))
         for part in gl.static_range(len(totals)):
-            where = (unit, token + part * totals[0].shape[1], row)
-            _store(totals[part], where, gain * factor, terms, outputs, work, PLAN)
+            pieces = split_columns(totals[part], min(totals[0].shape[1], 64))
+            for index in gl.static_range(len(pieces)):
+                first = token + (part * len(pieces) + index) * pieces[0].shape[1]
+                total = _scaled(pieces[index], gain, (first, row, start), terms, work, PLAN)
+                _store(total, (unit, first, row), outputs, work, PLAN)
 
 
 @jit(do_not_specialize=["M", "K", "whole", "tail", "share", "units"])
@@ -230,9 +234,11 @@ def hopper_frozen_kernel(
     lines: gl.tensor,
     factor: gl.tensor,
     x_scales: gl.tensor,
-    bias: gl.tensor,
+    term: gl.tuple,
     out: gl.tensor,
-    partial_sums: gl.tensor,
+    bias: gl.tensor,
+    residual: gl.tensor,
+    sums: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     K: gl.tensor,
@@ -242,20 +248,14 @@ def hopper_frozen_kernel(
     units: gl.tensor,
     PLAN: gl.constexpr,
 ) -> None:
-    """Read x [M, K] and a packed weight [N, K]; write the whole tiles of x W^T plus the bias, and the tail's sums."""
+    """Read x [M, K] and a packed weight [N, K]; write whole tiles of x W^T with their terms, and the tail's sums."""
     weights = make_feed(codes, PLAN.weight_slots, PLAN.scale_words, gl.uint32)
     inputs = make_feed(x, PLAN.input_slots, 1 if PLAN.local else 0, gl.float32)
-    work = (M, N, K, whole, tail, share, units)
+    feeds, work = (weights, inputs), (M, N, K, whole, tail, share, units)
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 0, PLAN),
-            ),
-            (
-                _multiply,
-                ((weights, inputs), (scales, lines, factor, x_scales, bias), (out, partial_sums), work, 1, PLAN),
-            ),
+            (_multiply, (feeds, (scales, lines, factor, x_scales, term), (out, bias, residual, sums), work, 0, PLAN)),
+            (_multiply, (feeds, (scales, lines, factor, x_scales, term), (out, bias, residual, sums), work, 1, PLAN)),
             (load_weights, (codes, scales, weights, work, PLAN)),
             (load_inputs, (x, x_scales, inputs, work, PLAN)),
         ],

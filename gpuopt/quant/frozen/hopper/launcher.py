@@ -9,7 +9,7 @@ from gpuopt.ops.matmul.launcher import plan_finish
 from gpuopt.quant.frozen.fold.kernels import line_scales_kernel
 from gpuopt.quant.frozen.hopper.config import STEP, Sizes, choose, plan_for
 from gpuopt.quant.frozen.layout import ROW_MULTIPLE, Packed, Packing
-from gpuopt.quant.operand import Encoding, Operand
+from gpuopt.quant.operand import Encoding, LowRank, Operand
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
 from gpuopt.runtime.memory import ALIGNMENT, empty, round_up
@@ -21,7 +21,7 @@ _LINES = Tile(4, 512, warps=4)
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(
-    device: Device, packing: Packing, sizes: Sizes, encoding: Encoding | None, dtypes: Dtypes
+    device: Device, packing: Packing, sizes: Sizes, encoding: Encoding | None, rank: int, dtypes: Dtypes
 ) -> tuple[Launch, Launch, int]:
     """The product, the launch that finishes its tail, and how many partial sums pass between them."""
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
@@ -30,12 +30,12 @@ def _plan(
     (M, N, K), dtype = sizes, dtypes[0] if encoding is None else encoding.format.element.dtype
     assert dtype is not None
     config, schedule = choose(device, packing, sizes, encoding is not None)
-    plan = plan_for(device, packing, config, encoding)
+    plan = plan_for(device, packing, config, encoding, rank)
     # A thread's run of codes is an item, if it is no shorter than 16 bits.
     item = torch.float16 if 4 // dtype.itemsize * packing.bits == 16 else torch.int32
     pitch, width = (length * packing.bits // (8 * item.itemsize) for length in (round_up(K, ROW_MULTIPLE), STEP))
     descriptors = (
-        Describer(dtype, (M, K), (K, 1), (plan.tokens, 128 // dtype.itemsize), True),
+        Describer(dtype, (M, K), (K, 1), plan.input_slot, True),
         Describer(item, (N, pitch), (pitch, 1), (plan.rows, width), True),
     )
     scalars = (*sizes, schedule.whole, schedule.tail, schedule.share, schedule.units)
@@ -53,12 +53,15 @@ def _run(
     lines: Tensor | None,
     out: Tensor,
     bias: Tensor | None,
+    residual: Tensor | None = None,
+    term: LowRank | None = None,
 ) -> None:
     product, finish, partial_count = plan
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    product(x, packed.codes, packed.scales, lines, packed.factor, x_scales, bias, out, partial_sums)
-    finish(partial_sums, out, None, bias, None)
+    weight = packed.codes, packed.scales, lines, packed.factor
+    product(x, *weight, x_scales, term and term.tensors, out, bias, residual, partial_sums)
+    finish(partial_sums, out, None, bias, residual)
 
 
 def multiply_values(
@@ -66,17 +69,25 @@ def multiply_values(
 ) -> None:
     """Write x W^T plus the bias, on 16-bit tensor cores. For what `takes_values`."""
     sizes, x = (math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]), x.contiguous()
-    plan = _plan(device, packing, sizes, None, dtypes_of(x, bias))
+    plan = _plan(device, packing, sizes, None, 0, dtypes_of(x, bias))
     _run(plan, x.clone() if x.data_ptr() % ALIGNMENT else x, None, packed, None, out, bias)
 
 
 def multiply_codes(
-    device: Device, a: Operand, packing: Packing, packed: Packed, out: Tensor, bias: Tensor | None
+    device: Device,
+    a: Operand,
+    packing: Packing,
+    packed: Packed,
+    out: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    term: LowRank | None = None,
 ) -> None:
-    """Write a W^T plus the bias, on FP8 tensor cores. For what `takes_codes`, and a folded or local copy in E4M3.
+    """Write a `Product` of a and W, on FP8 tensor cores. For what `takes_codes`, and a folded or local copy in E4M3.
 
     Block FP8 keeps its values, and its scales apply to the partial sums. Other formats are folded in registers, to the
-    codes and scales of the row copy that `fold` writes. This can be a part of a plan.
+    codes and scales of the row copy that `fold` writes. This can be a part of a plan, and with a term, which has no
+    mask, it must be.
     """
     assert packed.scales is not None
     sizes, lines = (a.data.shape[0], out.shape[-1], a.data.shape[1]), None
@@ -84,4 +95,5 @@ def multiply_codes(
         lines = empty(out, sizes[1:2], torch.uint8)
         constants = _LINES.constants(PACKING=packing, ENCODING=a.encoding)
         Launch(line_scales_kernel, _LINES.programs(sizes[1], 1), packed.scales.shape, constants)(packed.scales, lines)
-    _run(_plan(device, packing, sizes, a.encoding, dtypes_of(out, bias)), a.data, a.scale, packed, lines, out, bias)
+    plan = _plan(device, packing, sizes, a.encoding, term.left.shape[1] if term else 0, dtypes_of(out, bias, residual))
+    _run(plan, a.data, a.scale, packed, lines, out, bias, residual, term)
