@@ -12,7 +12,7 @@ from gpuopt.quant.frozen.fold import reference
 from gpuopt.quant.frozen.hopper import config
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
 from gpuopt.quant.frozen.pack import pack
-from gpuopt.quant.operand import allocate_lines, find_copy, name_copy
+from gpuopt.quant.operand import LowRank, allocate_lines, find_copy, name_copy
 from gpuopt.runtime.device import Device, describe
 from gpuopt.runtime.memory import cdiv, empty
 from gpuopt.runtime.plan import planned
@@ -68,14 +68,15 @@ def _from_codes(device, options, tensors):
     packed, bias = Packed(tensors["codes"], tensors["scales"], tensors.get("factor")), tensors["bias"]
     a = find_copy(tensors, "a", encoding)
     out = empty(bias, (a.data.shape[0], bias.shape[0]), bias.dtype)
-    launcher.multiply_codes(device, a, PACKINGS[format], packed, out, bias)
+    term = LowRank(tensors["left"], tensors["right"]) if "left" in tensors else None
+    launcher.multiply_codes(device, a, PACKINGS[format], packed, out, bias, tensors.get("residual"), term)
     return {"out": out}
 
 
-def from_codes(format, packed, a, bias):
+def from_codes(format, packed, a, bias, **terms):
     _from_codes.plans.cache_clear()
     parts = {name: part for name, part in packed._asdict().items() if part is not None}
-    tensors = name_copy("a", a) | parts | {"bias": bias}
+    tensors = name_copy("a", a) | parts | {"bias": bias} | terms
     first, second = (_from_codes(describe(bias.device), (format, a.encoding), tensors)["out"] for _ in range(2))
     assert_same(first, second)
     return first
@@ -83,8 +84,6 @@ def from_codes(format, packed, a, bias):
 
 def as_multiplied(format, packed, shape):
     """The weight that FP8 tensor cores are given."""
-    if PACKINGS[format].lines > 1:
-        return dequantized(format, packed, shape)
     copy = allocate_lines(packed.codes, *shape, FOLDED)
     reference.fold(Device(), PACKINGS[format], packed, copy, False)
     return values_of(copy)[:, : shape[1]]
@@ -145,6 +144,32 @@ def test_every_fp8_tile(hopper, force, format, tile):
     sms = describe(hopper).sms
     force(tile, sms, 3)
     assert_codes(format, hopper, tile.tile_m + 3, 888, (sms // 2 + 30) * tile.tile_n - 5)
+
+
+@pytest.mark.parametrize(("tile", "rank", "dtype"), [(0, 16, torch.float16), (3, 64, BF16)])
+def test_a_low_rank_term_and_a_residual_are_added_once(hopper, force, tile, rank, dtype):
+    tile, tokens, rows = config.TILES[tile], config.TILES[tile].tile_m + 3, 379
+    force(tile, 2, 3)
+    x, weight, bias, residual = problem(hopper, tokens, 888, rows, dtype)
+    packed, a = pack(weight, PACKINGS["mxfp8"]), cast(describe(hopper), x, LOCAL, None).rows
+    left, right = (torch.randn(lines, rank, device=hopper, dtype=BF16) for lines in (tokens, rows))
+    found = from_codes("mxfp8", packed, a, bias, left=left, right=right)
+    operands = (values_of(a)[:, :888], left), (as_multiplied("mxfp8", packed, weight.shape), right)
+    assert_product(found, *(torch.cat(pair, 1) for pair in operands), bias, fp8_cores=True)
+    assert_same(from_codes("mxfp8", packed, a, bias, left=left, right=right, residual=residual), found + residual)
+
+
+@pytest.mark.parametrize("format", SCALED)
+@pytest.mark.parametrize("width", [16768, 16896], ids=["unaligned", "aligned"])
+def test_a_rows_scale_comes_from_its_largest_block_wherever_that_is(hopper, force, format, width):
+    """Too small a scale would clip that block. A square of zeros has a scale of 1, which would crush the others."""
+    force(config.TILES[0], 0, 3)
+    x, weight, bias, _ = problem(hopper, 5, width, 136, torch.float32)
+    weight[torch.arange(136), torch.linspace(0, width - 1, 136).long()] = 64 * weight.abs().max()
+    weight[:128, 256:384] = 0
+    packed, a = pack(weight * 2**-30, PACKINGS[format]), cast(describe(hopper), x, LOCAL, None).rows
+    found = from_codes(format, packed, a, bias * 0)
+    assert_product(found, values_of(a), as_multiplied(format, packed, weight.shape), fp8_cores=True)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8-128x128"])

@@ -96,7 +96,7 @@ def test_a_direct_launch_passes_what_tritons_own_does():
 
 
 def kernels_of(capability):
-    return DEFINED - (GLUON | {"line_scales_kernel"} if capability != 90 else set())
+    return DEFINED - (GLUON if capability != 90 else set())
 
 
 def assert_each_suits(capability, kernels):

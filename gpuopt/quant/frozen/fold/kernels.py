@@ -37,17 +37,26 @@ def square_tops_kernel(
     K: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> None:
-    """Copy a square's scale, or write the least if the square is all zeros. That has a scale of 1, which is rare."""
-    stored = tl.load(scales + tl.program_id(0)).to(tl.int32)
-    if stored == 127:
-        i, j = tile_at(tl.program_id(0), K, WIDTH)
-        columns, bits = span(j, WIDTH), tl.zeros((8, WIDTH), tl.uint8)
-        for band in range(HEIGHT // 8):
-            rows = span(i * (HEIGHT // 8) + band, 8)
-            bits |= tl.load(codes + offsets(rows, columns, K, 1), inside(rows, columns, N, K), 0)
-        stored = tl.where(tl.max(bits.to(tl.int32) & 0x7F) > 0, stored, 0)
-    tl.store(tops + tl.program_id(0), stored)
+    """Copy COUNT squares' scales, with the least for a square of zeros. That has a scale of 1, which is rare."""
+    first, squares = tl.program_id(0) * COUNT, tl.cdiv(N, HEIGHT) * tl.cdiv(K, WIDTH)
+    places = first + tl.arange(0, COUNT)
+    stored = tl.load(scales + places, places < squares, 0).to(tl.int32)
+    if tl.max((stored == 127).to(tl.int32)) > 0:
+        for square in range(first, tl.minimum(first + COUNT, squares)):
+            i, j = tile_at(square, K, WIDTH)
+            rows, columns = span(i, HEIGHT), span(j, WIDTH)
+            bits = tl.load(codes + offsets(rows, columns, K, 1), inside(rows, columns, N, K), 0) & 0x7F
+            stored = tl.where((places == square) & (stored == 127) & (tl.max(bits) == 0), 0, stored)
+    tl.store(tops + places, stored, places < squares)
+
+
+@triton.jit
+def line_byte(top: tl.tensor, PACKING: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
+    """The E8M0 scale of a line whose largest block scale is this."""
+    value = scale_value(top) if PACKING.scale == "e8m0" else decode(top, e4m3(), False)
+    return scale_byte(abs_bits(value * (448.0 if PACKING.bits == 8 else 6.0)), ENCODING)
 
 
 @triton.jit
@@ -68,25 +77,7 @@ def _line_bytes(
             tops + offsets(which, steps, strides[0], strides[1]), inside(which, steps, sizes[0], sizes[1]), 0
         )
         largest = tl.maximum(largest, stored.to(tl.int32))
-    top = tl.max(largest, 1)
-    value = scale_value(top) if PACKING.scale == "e8m0" else decode(top, e4m3(), False)
-    return scale_byte(abs_bits(value * (448.0 if PACKING.bits == 8 else 6.0)), ENCODING)
-
-
-@triton.jit
-def line_scales_kernel(
-    scales: tl.tensor,
-    lines: tl.tensor,
-    N: tl.tensor,
-    blocks: tl.tensor,
-    PACKING: tl.constexpr,
-    ENCODING: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Read block scales [N, blocks]; write each row's E8M0 scale, for a matmul that folds in its registers."""
-    rows = span(tl.program_id(0), HEIGHT)
-    tl.store(lines + rows, _line_bytes(scales, rows, (N, blocks), (blocks, 1), WIDTH, PACKING, ENCODING), rows < N)
+    return line_byte(tl.max(largest, 1), PACKING, ENCODING)
 
 
 @triton.jit

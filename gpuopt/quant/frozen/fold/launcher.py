@@ -10,6 +10,7 @@ from gpuopt.runtime.launch import Launch, Tile
 from gpuopt.runtime.memory import cdiv, empty
 
 _BANDS = Tile(256, 64, warps=4)
+_SQUARES = 16  # for each program
 
 
 def choose_fold(columns: bool) -> tuple[Tile, int]:
@@ -19,13 +20,14 @@ def choose_fold(columns: bool) -> tuple[Tile, int]:
     return Tile(4, 2048, warps=4), 256
 
 
-def _tops(packing: Packing, packed: Packed, columns: bool) -> torch.Tensor:
+def find_tops(packing: Packing, packed: Packed, columns: bool) -> torch.Tensor:
     """Scales of which each line has few, and whose largest is that of its blocks that are not zero."""
     scales = packed.scales
     assert scales is not None
     if packing.lines > 1:
-        tops, constants = empty(scales, scales.shape, torch.uint8), Tile(packing.lines, packing.block, 1).constants()
-        Launch(kernels.square_tops_kernel, scales.numel(), packed.codes.shape, constants)(scales, tops, packed.codes)
+        tops, programs = empty(scales, scales.shape, torch.uint8), cdiv(scales.numel(), _SQUARES)
+        constants = Tile(packing.lines, packing.block, warps=4).constants(COUNT=_SQUARES)
+        Launch(kernels.square_tops_kernel, programs, packed.codes.shape, constants)(scales, tops, packed.codes)
     elif columns:
         tops = empty(scales, (cdiv(scales.shape[0], _BANDS.height), scales.shape[1]), torch.uint8)
         Launch(kernels.band_tops_kernel, _BANDS.programs(*scales.shape), scales.shape, _BANDS.constants())(scales, tops)
@@ -35,7 +37,7 @@ def _tops(packing: Packing, packed: Packed, columns: bool) -> torch.Tensor:
 
 
 def fold(device: Device, packing: Packing, packed: Packed, copy: Operand, columns: bool) -> None:
-    shape, tops = packing.padded_shape(packed.codes), _tops(packing, packed, columns)
+    shape, tops = packing.padded_shape(packed.codes), find_tops(packing, packed, columns)
     tile, steps = choose_fold(columns)
     options = dict(PACKING=packing, ENCODING=copy.encoding, COLUMNS=columns, NATIVE=device.has_fp8)
     constants = tile.constants(**options, SPAN=128 // packing.bits, STEPS=steps)

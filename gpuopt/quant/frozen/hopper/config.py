@@ -34,32 +34,35 @@ class FrozenPlan:
     packing: Packing
     tokens: int
     rows: int
+    span: int  # how much of K a slot of the weight has
     weight_slots: int
-    input_slots: int
+    scale_words: int  # that each row has in a slot
     input_slot: tuple[int, int]  # its tokens, and how much of K
-    scale_words: int  # that each row has in a step
-    local: bool  # x has a scale for each 256 of K
+    input_slots: int
+    encoding: Encoding | None  # of x, if that is in FP8
     registers: int  # of a thread that multiplies
-    stride: int  # how much of K is multiplied at a time
     rank: int  # of any low-rank term
 
+    @property
+    def local(self) -> bool:
+        return self.encoding is not None and self.encoding.local
 
-def _scale_words(packing: Packing) -> int:
-    return STEP // (4 * packing.block) if packing.block and packing.lines == 1 else 0
+
+def _scale_words(packing: Packing, span: int = STEP) -> int:
+    return span // (4 * packing.block) if packing.block and packing.lines == 1 else 0
 
 
 def plan_for(device: Device, packing: Packing, tile: MatmulConfig, encoding: Encoding | None, rank: int) -> FrozenPlan:
     """The rings fill the shared memory that the epilogue leaves, and reach about equally far along K."""
-    tokens, words, local = tile.tile_m, _scale_words(packing), encoding is not None and encoding.local
-    stride = 2 * STEP if encoding is not None and words else STEP  # a square's scale holds for one step
-    slot = (tokens, STEP // 2) if encoding is None else (min(tokens, STEP * STEP // stride), stride)
-    room, per_step = device.shared_bytes - 128 * _ROWS - 2048, tokens * STEP / math.prod(slot)
-    weight = _ROWS * (STEP * packing.bits // 8 + 4 * words)  # a slot's bytes
-    inputs = math.prod(slot) * (2 if encoding is None else 1) + 4 * local * slot[0]
-    input_slots = min(int(per_step * room / (weight + per_step * inputs)), (room - 3 * weight) // inputs, 10)
+    tokens, local = tile.tile_m, encoding is not None and encoding.local
+    span, slot = (STEP, (tokens, STEP // 2)) if encoding is None else (2 * STEP, (min(tokens, 64), 2 * STEP))
+    room, words = device.shared_bytes - 64 * _ROWS - 1024, _scale_words(packing, span)
+    weight = _ROWS * (span * packing.bits // 8 + 4 * words)  # a slot's bytes
+    inputs, per_span = slot[0] * (256 + 4 * local if encoding else 128), tokens * span // math.prod(slot)
+    input_slots = min(per_span * room // (weight + per_span * inputs), (room - 3 * STEP * weight // span) // inputs, 8)
     weight_slots = min((room - input_slots * inputs) // weight, 12)
     registers = 240 if local and tokens > 128 else 232
-    return FrozenPlan(packing, tokens, _ROWS, weight_slots, input_slots, slot, words, local, registers, stride, rank)
+    return FrozenPlan(packing, tokens, _ROWS, span, weight_slots, words, slot, input_slots, encoding, registers, rank)
 
 
 @functools.lru_cache(PLANS_KEPT)

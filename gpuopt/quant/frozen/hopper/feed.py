@@ -10,10 +10,12 @@ from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.gluon import Descriptor, Shared, arrive_after_copies, copy_load, gl, jit, tma_load
 from gpuopt.runtime.ring import claim, make_buffers, make_ring, slot
 
-Work: TypeAlias = gl.tuple  # M, N, K, then the schedule's whole, tail, share and units
+Work: TypeAlias = (
+    gl.tuple
+)  # M, N, K; the schedule's whole, tail, share and units; the bytes in a row of scales
 Feed: TypeAlias = gl.tuple  # a ring, its buffers, and those of any scales
 
-STEP = gl.constexpr(128)  # of K, in a slot of the weight's ring
+STEP = gl.constexpr(128)  # of K. A slot of the weight's ring has one, or two for FP8 tensor cores
 
 
 @jit
@@ -39,31 +41,26 @@ def locate(unit: gl.tensor, work: Work, PLAN: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def _padded(end: gl.tensor, PLAN: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(end, PLAN.stride) * PLAN.stride
-
-
-@jit
 def _places(buffers: Shared) -> gl.tuple:
-    """The line and the word of each scale in a slot."""
+    """The line and the word of each scale in a slot. A thread has whole lines, and copies each at once if it can."""
     WORDS: gl.constexpr = buffers.shape[2]
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // WORDS, WORDS], [1, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, WORDS], [32, 1], [1, 1], [1, 0])
     lines = gl.arange(0, buffers.shape[1], gl.SliceLayout(1, LAYOUT))
     return lines[:, None], gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @jit
 def load_weights(codes: Descriptor, scales: gl.tensor, feed: Feed, work: Work, PLAN: gl.constexpr) -> None:
-    N, K = work[1:3]
+    N = work[1]
     count = 0
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
         row, start, end = locate(unit, work, PLAN)[1:]
-        for k in range(start, _padded(end, PLAN), STEP):
+        for k in range(start, end, PLAN.span):
             loaded = claim(feed[0], count, codes.block_type.nbytes)
-            tma_load(codes, [row, k // STEP * feed[1].shape[2]], loaded, slot(feed[1], count))
+            tma_load(codes, [row, k // PLAN.span * feed[1].shape[2]], loaded, slot(feed[1], count))
             if len(feed) > 2:
                 lines, words = _places(feed[2])
-                pitch, word = gl.cdiv(K, 4 * PLAN.packing.block), k // (4 * PLAN.packing.block)
+                pitch, word = gl.cast(work[7], gl.int32) >> 2, k // PLAN.span * PLAN.scale_words
                 first = scales.to(gl.pointer_type(gl.uint32)) + (row.to(gl.int64) * pitch + word)
                 present = (lines < N - row) & (words < pitch - word)
                 copy_load(slot(feed[2], count), first + (lines * pitch + words), present)
@@ -78,7 +75,7 @@ def load_inputs(x: Descriptor, scales: gl.tensor, feed: Feed, work: Work, PLAN: 
     count = 0
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
         first, _, start, end = locate(unit, work, PLAN)
-        for k in range(start, _padded(end, PLAN), feed[1].shape[2]):
+        for k in range(start, gl.cdiv(end, PLAN.span) * PLAN.span, feed[1].shape[2]):
             for token in range(first, first + PLAN.tokens, feed[1].shape[1]):
                 loaded = claim(feed[0], count, x.block_type.nbytes)
                 tma_load(x, [token, k], loaded, slot(feed[1], count))

@@ -9,13 +9,14 @@ from typing import TypeAlias
 from gpuopt.ops.matmul.epilogue import apply_factors, load_term, store_result
 from gpuopt.quant.cast.rounding import scale_value
 from gpuopt.quant.frozen.hopper.feed import STEP, Feed, Work, load_inputs, load_weights, locate, make_feed
+from gpuopt.quant.frozen.hopper.lines import line_bytes
 from gpuopt.quant.frozen.hopper.operands import decoded, folded, halves, load_scales, load_words
 from gpuopt.quant.matmul.hopper import low_rank
 from gpuopt.runtime.gluon import Descriptor, gl, jit, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 from gpuopt.runtime.ring import await_slot, release, slot
 from gpuopt.runtime.warpgroup import mma_layout, split_columns
 
-Terms: TypeAlias = gl.tuple  # the weight's scales, its lines' and its factor; x's scales; a low-rank term
+Terms: TypeAlias = gl.tuple  # the weight's scales or their tops, and its factor; x's scales; a low-rank term
 Outputs: TypeAlias = gl.tuple  # out, the bias, the residual and the partial sums
 
 _PIECE = gl.constexpr(16)  # tokens that are transposed at a time
@@ -23,14 +24,14 @@ _PIECE = gl.constexpr(16)  # tokens that are transposed at a time
 
 @jit
 def _fetch(weights: Feed, count: gl.tensor, RUN: gl.constexpr, SIDE: gl.constexpr, PLAN: gl.constexpr) -> gl.tuple:
-    """A step's words, and their scales if each row has its own. Otherwise the words again."""
+    """The halves of a slot's words, and of their scales if each row has its own. Otherwise the words again."""
     HEIGHT: gl.constexpr = PLAN.rows // 2
     await_slot(weights[0], count)
     words = load_words(slot(weights[1], count).slice(SIDE * HEIGHT, HEIGHT), RUN * PLAN.packing.bits)
     scales = words
     if len(weights) > 2:
         scales = load_scales(slot(weights[2], count).slice(SIDE * HEIGHT, HEIGHT), words)
-    return words, scales
+    return halves(words), halves(scales)
 
 
 @jit
@@ -43,6 +44,12 @@ def _square_scale(scales: gl.tensor, row: gl.tensor, k: gl.tensor, work: Work, P
     else:
         scale = gl.to_tensor(0)
     return scale
+
+
+@jit
+def _square_scales(scales: gl.tensor, row: gl.tensor, k: gl.tensor, work: Work, PLAN: gl.constexpr) -> gl.tuple:
+    """Of the two steps from k on."""
+    return _square_scale(scales, row, k, work, PLAN), _square_scale(scales, row, k + STEP, work, PLAN)
 
 
 @jit
@@ -60,11 +67,9 @@ def _step(
     PACKING: gl.constexpr = PLAN.packing
     TOKENS: gl.constexpr = PLAN.tokens
     words, scales = _fetch(weights, count, 2, SIDE, PLAN)
-    if PACKING.lines > 1:
-        scales = gl.full_like(words, 0) + square
-    words, scales = halves(words), halves(scales)
     for half in gl.static_range(2):
-        a = decoded(words[half], scales[half], PACKING, inputs[1].dtype, mma_layout(TOKENS))
+        given = gl.full_like(words[half], 0) + square if PACKING.lines > 1 else scales[half]
+        a = decoded(words[half], given, PACKING, inputs[1].dtype, mma_layout(TOKENS))
         await_slot(inputs[0], 2 * count + half)
         b = slot(inputs[1], 2 * count + half).permute((1, 0))
         if FIRST and half == 0:
@@ -87,10 +92,7 @@ def _sum_decoded(
     HEIGHT: gl.constexpr = PLAN.rows // 2
     TOKENS: gl.constexpr = PLAN.tokens
     zero = gl.zeros((HEIGHT, TOKENS), gl.float32, mma_layout(TOKENS))
-    square, coming = (
-        _square_scale(terms[0], row, start, work, PLAN),
-        _square_scale(terms[0], row, start + STEP, work, PLAN),
-    )
+    square, coming = _square_scales(terms[0], row, start, work, PLAN)
     product = _step(feeds, square, zero, count, True, SIDE, PLAN)
     for k in range(start + STEP, end, STEP):
         square = coming
@@ -119,47 +121,49 @@ def _sum_folded(
     SIDE: gl.constexpr,
     PLAN: gl.constexpr,
 ) -> gl.tuple:
-    """On FP8 tensor cores, whose sums keep about 14 bits. So each stride starts from zero, and is added in float32.
+    """On FP8 tensor cores, whose sums keep about 14 bits. So each two steps start from zero, and are added in float32.
 
     The sums are of a slot's tokens at a time, as the registers beside the totals allow. One warpgroup adds while the
-    other multiplies, and any second step of a stride is folded while the first is multiplied.
+    other multiplies, and the second step is folded while the first is multiplied. Slots are awaited and handed back
+    while a product runs.
     """
     weights, inputs = feeds
     row, start, end = place
     PACKING: gl.constexpr = PLAN.packing
-    STEPS: gl.constexpr = PLAN.stride // STEP
     WIDTH: gl.constexpr = inputs[1].shape[1]
     PARTS: gl.constexpr = PLAN.tokens // WIDTH
     LAYOUT: gl.constexpr = mma_layout(WIDTH, 32)
     zero = gl.zeros((PLAN.rows // 2, WIDTH), gl.float32, LAYOUT)
     totals = (zero, zero, zero, zero)[:PARTS]
-    coming = _square_scale(terms[0], row, start, work, PLAN)
-    for k in range(start, end, PLAN.stride):
-        square = scale_value(coming.to(gl.int32)) if PLAN.packing.lines > 1 else 1.0
-        coming = _square_scale(terms[0], row, k + STEP, work, PLAN)
+    coming = _square_scales(terms[0], row, start, work, PLAN)
+    for k in range(start, end, 2 * STEP):
+        squares = coming
+        coming = _square_scales(terms[0], row, k + 2 * STEP, work, PLAN)
+        words, scales = _fetch(weights, count, 4, SIDE, PLAN)
         operands, added, spent = (), (), zero  # type: tuple[gl.tuple, gl.tuple, gl.tensor]
         for part in gl.static_range(PARTS):
             turn = count * PARTS + part
-            for step in gl.static_range(STEPS):
+            for step in gl.static_range(2):
                 if part == 0:
-                    words, scales = _fetch(weights, count * STEPS + step, 4, SIDE, PLAN)
-                    operands += (folded(words, scales, lines, PACKING, LAYOUT),)
+                    given = gl.full_like(words[step], 0) + squares[step] if PACKING.lines > 1 else scales[step]
+                    operands += (folded(words[step], given, lines, PACKING, LAYOUT),)
+                if part + step == 0:
+                    await_slot(inputs[0], turn)
                 b = slot(inputs[1], turn).slice(step * STEP, STEP, 1).permute((1, 0))
                 if step == 0:  # there are always tokens. ptxas cannot tell, and so reuses the last product's registers
-                    await_slot(inputs[0], turn)
                     product = warpgroup_mma(operands[0], b, spent, use_acc=part > 0 and work[0] == 0, is_async=True)
                 else:
-                    product = warpgroup_mma(operands[step], b, product, is_async=True)
+                    product = warpgroup_mma(operands[1], b, product, is_async=True)
             if part == 0:
-                for step in gl.static_range(STEPS):
-                    release(weights[0], count * STEPS + step)
-            if WIDTH > 64:  # there are no registers to load x's scales while the product runs
-                spent = warpgroup_mma_wait(0, deps=(product,))
-            local = slot(inputs[2], turn).permute((1, 0)).load(LAYOUT) if len(inputs) > 2 else 1.0
-            if WIDTH <= 64:
-                spent = warpgroup_mma_wait(0, deps=(product,))
-            added += (_add_scaled(totals[part], spent, gl.to_tensor(local * square)),)
-            release(inputs[0], turn)
+                release(weights[0], count)
+            else:
+                release(inputs[0], turn - 1)
+            if part < PARTS - 1:
+                await_slot(inputs[0], turn + 1)
+            local = slot(inputs[2], turn).permute((1, 0)).load(LAYOUT) if len(inputs) > 2 else gl.to_tensor(1.0)
+            spent = warpgroup_mma_wait(0, deps=(product,))
+            added += (_add_scaled(totals[part], spent, local),)
+        release(inputs[0], turn)
         totals, count = added, count + 1
     return totals, count
 
@@ -192,10 +196,10 @@ def _scaled(
     WIDTH: gl.constexpr = total.shape[1]
     tokens = token + gl.arange(0, WIDTH, gl.SliceLayout(0, mma_layout(WIDTH)))
     gain = gl.convert_layout(gain, gl.SliceLayout(1, mma_layout(WIDTH)), assert_trivial=True)[:, None]
-    total = apply_factors(total, gain, load_term(None if PLAN.local else terms[3], tokens, work[0], 1))
-    if terms[4] is not None:
+    total = apply_factors(total, gain, load_term(None if PLAN.local else terms[2], tokens, work[0], 1))
+    if terms[3] is not None:
         count = gl.where(start == 0, work[0], 0)
-        total = low_rank.add(total, None, (terms[4][1], terms[4][0]), (row, token, work[1], count), PLAN.rank)
+        total = low_rank.add(total, None, (terms[3][1], terms[3][0]), (row, token, work[1], count), PLAN.rank)
     return total
 
 
@@ -204,25 +208,23 @@ def _multiply(
     feeds: gl.tuple, terms: Terms, outputs: Outputs, work: Work, SIDE: gl.constexpr, PLAN: gl.constexpr
 ) -> None:
     HEIGHT: gl.constexpr = PLAN.rows // 2
-    FP8: gl.constexpr = feeds[1][1].dtype == gl.float8e4nv
-    factor = 1.0 if terms[2] is None else gl.load(terms[2].to(gl.pointer_type(gl.float32)))
+    factor = 1.0 if terms[1] is None else gl.load(terms[1].to(gl.pointer_type(gl.float32)))
     count = gl.to_tensor(0)
     for unit in range(gl.program_id(0), work[6], gl.num_programs(0)):
         token, row, start, end = locate(unit, work, PLAN)
         row += SIDE * HEIGHT
-        rows = row + gl.arange(0, HEIGHT, gl.SliceLayout(1, mma_layout(16)))
-        lines = None if terms[1] is None else gl.load(terms[1] + rows, rows < work[1], 127).to(gl.int32)
-        if FP8:
-            totals, count = _sum_folded(feeds, terms, (row, start, end), lines, count, work, SIDE, PLAN)
-        else:
+        if PLAN.encoding is None:
             totals, count = _sum_decoded(feeds, terms, (row, start, end), count, work, SIDE, PLAN)
-        gain = gl.full_like(rows, 1.0 if FP8 else PLAN.packing.gain, dtype=gl.float32)
-        gain = factor * (gain if lines is None else scale_value(lines))
+            gain = gl.full((HEIGHT,), PLAN.packing.gain, gl.float32, gl.SliceLayout(1, mma_layout(16)))
+        else:
+            lines = line_bytes(terms[0], row, work, PLAN)
+            totals, count = _sum_folded(feeds, terms, (row, start, end), lines, count, work, SIDE, PLAN)
+            gain = scale_value(lines)
         for part in gl.static_range(len(totals)):
             pieces = split_columns(totals[part], min(totals[0].shape[1], 64))
             for index in gl.static_range(len(pieces)):
                 first = token + (part * len(pieces) + index) * pieces[0].shape[1]
-                total = _scaled(pieces[index], gain, (first, row, start), terms, work, PLAN)
+                total = _scaled(pieces[index], gain * factor, (first, row, start), terms, work, PLAN)
                 _store(total, (unit, first, row), outputs, work, PLAN)
 
 
@@ -231,7 +233,6 @@ def hopper_frozen_kernel(
     x: Descriptor,
     codes: Descriptor,
     scales: gl.tensor,
-    lines: gl.tensor,
     factor: gl.tensor,
     x_scales: gl.tensor,
     term: gl.tuple,
@@ -246,16 +247,17 @@ def hopper_frozen_kernel(
     tail: gl.tensor,
     share: gl.tensor,
     units: gl.tensor,
+    pitch: gl.tensor,
     PLAN: gl.constexpr,
 ) -> None:
     """Read x [M, K] and a packed weight [N, K]; write whole tiles of x W^T with their terms, and the tail's sums."""
     weights = make_feed(codes, PLAN.weight_slots, PLAN.scale_words, gl.uint32)
     inputs = make_feed(x, PLAN.input_slots, 1 if PLAN.local else 0, gl.float32)
-    feeds, work = (weights, inputs), (M, N, K, whole, tail, share, units)
+    feeds, work = (weights, inputs), (M, N, K, whole, tail, share, units, pitch)
     gl.warp_specialize(
         [
-            (_multiply, (feeds, (scales, lines, factor, x_scales, term), (out, bias, residual, sums), work, 0, PLAN)),
-            (_multiply, (feeds, (scales, lines, factor, x_scales, term), (out, bias, residual, sums), work, 1, PLAN)),
+            (_multiply, (feeds, (scales, factor, x_scales, term), (out, bias, residual, sums), work, 0, PLAN)),
+            (_multiply, (feeds, (scales, factor, x_scales, term), (out, bias, residual, sums), work, 1, PLAN)),
             (load_weights, (codes, scales, weights, work, PLAN)),
             (load_inputs, (x, x_scales, inputs, work, PLAN)),
         ],

@@ -6,17 +6,16 @@ import math
 import torch
 
 from gpuopt.ops.matmul.launcher import plan_finish
-from gpuopt.quant.frozen.fold.kernels import line_scales_kernel
-from gpuopt.quant.frozen.hopper.config import STEP, Sizes, choose, plan_for
+from gpuopt.quant.frozen.fold.launcher import find_tops
+from gpuopt.quant.frozen.hopper.config import Sizes, choose, plan_for
 from gpuopt.quant.frozen.layout import ROW_MULTIPLE, Packed, Packing
 from gpuopt.quant.operand import Encoding, LowRank, Operand
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, Tile, dtypes_of
-from gpuopt.runtime.memory import ALIGNMENT, empty, round_up
+from gpuopt.runtime.launch import PLANS_KEPT, Dtypes, Launch, dtypes_of
+from gpuopt.runtime.memory import ALIGNMENT, cdiv, empty, round_up
 from gpuopt.runtime.tma import Describer
 
 Tensor = torch.Tensor
-_LINES = Tile(4, 512, warps=4)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -33,12 +32,13 @@ def _plan(
     plan = plan_for(device, packing, config, encoding, rank)
     # A thread's run of codes is an item, if it is no shorter than 16 bits.
     item = torch.float16 if 4 // dtype.itemsize * packing.bits == 16 else torch.int32
-    pitch, width = (length * packing.bits // (8 * item.itemsize) for length in (round_up(K, ROW_MULTIPLE), STEP))
+    pitch, width = (length * packing.bits // (8 * item.itemsize) for length in (round_up(K, ROW_MULTIPLE), plan.span))
     descriptors = (
         Describer(dtype, (M, K), (K, 1), plan.input_slot, True),
         Describer(item, (N, pitch), (pitch, 1), (plan.rows, width), True),
     )
-    scalars = (*sizes, schedule.whole, schedule.tail, schedule.share, schedule.units)
+    blocks = cdiv(round_up(K, ROW_MULTIPLE), packing.block) if packing.block else 0
+    scalars = (*sizes, schedule.whole, schedule.tail, schedule.share, schedule.units, blocks)
     constants = dict(PLAN=plan, num_warps=4, maxnreg=168)
     product = Launch(hopper_frozen_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     partial_count = schedule.tail * schedule.splits * plan.tokens * plan.rows
@@ -50,7 +50,6 @@ def _run(
     x: Tensor,
     x_scales: Tensor | None,
     packed: Packed,
-    lines: Tensor | None,
     out: Tensor,
     bias: Tensor | None,
     residual: Tensor | None = None,
@@ -59,7 +58,7 @@ def _run(
     product, finish, partial_count = plan
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    weight = packed.codes, packed.scales, lines, packed.factor
+    weight = packed.codes, packed.scales, packed.factor
     product(x, *weight, x_scales, term and term.tensors, out, bias, residual, partial_sums)
     finish(partial_sums, out, None, bias, residual)
 
@@ -70,7 +69,7 @@ def multiply_values(
     """Write x W^T plus the bias, on 16-bit tensor cores. For what `takes_values`."""
     sizes, x = (math.prod(x.shape[:-1]), out.shape[-1], x.shape[-1]), x.contiguous()
     plan = _plan(device, packing, sizes, None, 0, dtypes_of(x, bias))
-    _run(plan, x.clone() if x.data_ptr() % ALIGNMENT else x, None, packed, None, out, bias)
+    _run(plan, x.clone() if x.data_ptr() % ALIGNMENT else x, None, packed, out, bias)
 
 
 def multiply_codes(
@@ -85,15 +84,10 @@ def multiply_codes(
 ) -> None:
     """Write a `Product` of a and W, on FP8 tensor cores. For what `takes_codes`, and a folded or local copy in E4M3.
 
-    Block FP8 keeps its values, and its scales apply to the partial sums. Other formats are folded in registers, to the
-    codes and scales of the row copy that `fold` writes. This can be a part of a plan, and with a term, which has no
-    mask, it must be.
+    W is folded in registers, to the codes and scales of the row copy that `fold` writes. This is a part of a plan. A
+    term has no mask.
     """
-    assert packed.scales is not None
-    sizes, lines = (a.data.shape[0], out.shape[-1], a.data.shape[1]), None
-    if packing.lines == 1:
-        lines = empty(out, sizes[1:2], torch.uint8)
-        constants = _LINES.constants(PACKING=packing, ENCODING=a.encoding)
-        Launch(line_scales_kernel, _LINES.programs(sizes[1], 1), packed.scales.shape, constants)(packed.scales, lines)
+    sizes = a.data.shape[0], out.shape[-1], a.data.shape[1]
+    packed = packed._replace(scales=find_tops(packing, packed, False))
     plan = _plan(device, packing, sizes, a.encoding, term.left.shape[1] if term else 0, dtypes_of(out, bias, residual))
-    _run(plan, a.data, a.scale, packed, lines, out, bias, residual, term)
+    _run(plan, a.data, a.scale, packed, out, bias, residual, term)

@@ -176,14 +176,13 @@ def _ratios(scales: gl.tensor, lines: gl.tensor, PACKING: gl.constexpr) -> gl.tu
 def folded(
     words: gl.tensor, scales: gl.tensor, lines: gl.tensor, PACKING: gl.constexpr, RESULT: gl.constexpr
 ) -> gl.tensor:
-    """The operand in E4M3, with the block scales over the E8M0 scales of the `lines` folded in, if there are any."""
-    if lines is not None:
-        first, second = _ratios(scales, lines, PACKING)
-        if PACKING.element == "e4m3":
-            words = _rescaled(words, first)
-        else:
-            low, high = _e2m1_as_e4m3(words)
-            words = tl.interleave(_rescaled(low, first), _rescaled(high, second))
+    """The operand in E4M3, with the block scales over the E8M0 scales of the `lines` folded in."""
+    first, second = _ratios(scales, lines, PACKING)
+    if PACKING.element == "e4m3":
+        words = _rescaled(words, first)
+    else:
+        low, high = _e2m1_as_e4m3(words)
+        words = tl.interleave(_rescaled(low, first), _rescaled(high, second))
     PTX: gl.constexpr = "mov.b32 $0, $1;"
     spread = tl.interleave(words, words)
     codes = gl.inline_asm_elementwise(PTX, "=r,r,r,r,r", [tl.interleave(spread, spread)], gl.int8, True, 4)
