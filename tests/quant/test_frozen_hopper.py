@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpuopt
+from gpuopt.nn.fusion import fuse
 from gpuopt.ops.matmul.config import Schedule
 from gpuopt.quant.cast import cast
 from gpuopt.quant.cast.reference import values_of
@@ -209,6 +210,19 @@ def test_a_nan_or_an_infinity_spoils_its_own_token_alone(hopper):
     in_fp8 = from_codes("nvfp4", packed, cast(describe(hopper), x, LOCAL, None).rows, x.new_zeros(4096))
     for y in (linear("nvfp4", packed, (4096, 4104))(x), in_fp8):
         assert y.isfinite().sum(1).tolist() == [0, *[4096] * 38, 0]
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_node_may_mix_frozen_and_trained_layers(hopper, launches, frozen):
+    layers = [torch.nn.Linear(256, 136, device=hopper, dtype=BF16) for _ in range(2)]
+    gpuopt.freeze(layers[frozen], "mxfp8", include_head=True)
+    gpuopt.convert(torch.nn.ModuleList(layers), "mxfp8-local", include_head=True)
+    x = torch.randn(20, 256, device=hopper, dtype=BF16)
+    launches.clear()
+    found = fuse(x, None, layers)[1]
+    names = [launch.kernel.__name__ for launch in launches]
+    assert names.index("cast_kernel") < names.index("hopper_frozen_kernel")
+    assert_same(list(found), [layer(x) for layer in layers])
 
 
 def test_each_side_of_each_threshold(hopper, launches):

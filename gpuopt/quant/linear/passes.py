@@ -138,8 +138,8 @@ class _Forward(_Pass):
         rows = _room(source.x, encodings.x_rows, False)
         source = source._replace(targets=(self.copies(name, rows, encodings.x_columns),))
         thin = [product for index in indices for product in self.adapters.of_input(index)]
-        # A plain input follows its weight, since a scan starts at the end.
-        follows = source.prologue is None and not thin and self.spec.format(indices[0]) is None
+        # A plain input follows its weight, since a scan starts at the end. A frozen weight's product may come first.
+        follows = source.prologue is None and not thin and not any(map(self.spec.format, indices))
         casts = self.adapters.cast(source, thin) + self.adapters.finish()
         self.steps += [] if follows else casts
         for index in indices:

@@ -10,9 +10,7 @@ from gpuopt.ops.matmul.schedule import corner, extent
 from gpuopt.runtime.gluon import Descriptor, Shared, arrive_after_copies, copy_load, gl, jit, tma_load
 from gpuopt.runtime.ring import claim, make_buffers, make_ring, slot
 
-Work: TypeAlias = (
-    gl.tuple
-)  # M, N, K; the schedule's whole, tail, share and units; the bytes in a row of scales
+Work: TypeAlias = gl.tuple  # M, N, K; the schedule's whole, tail, share and units; the bytes in a row of scales
 Feed: TypeAlias = gl.tuple  # a ring, its buffers, and those of any scales
 
 STEP = gl.constexpr(128)  # of K. A slot of the weight's ring has one, or two for FP8 tensor cores
