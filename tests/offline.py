@@ -76,7 +76,7 @@ def barriers_in_loops(ptx):
 
 
 def rank_of(constants):
-    return constants["PLAN"].rank if "PLAN" in constants else constants.get("RANK")
+    return getattr(constants.get("PLAN"), "rank", constants.get("RANK"))
 
 
 def summary(kernel):
