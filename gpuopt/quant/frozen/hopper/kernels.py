@@ -194,9 +194,13 @@ def _scaled(
     """With the scales of the rows and of the tokens. A tile's first part also gets any low-rank term, transposed."""
     token, row, start = place
     WIDTH: gl.constexpr = total.shape[1]
-    tokens = token + gl.arange(0, WIDTH, gl.SliceLayout(0, mma_layout(WIDTH)))
     gain = gl.convert_layout(gain, gl.SliceLayout(1, mma_layout(WIDTH)), assert_trivial=True)[:, None]
-    total = apply_factors(total, gain, load_term(None if PLAN.local else terms[2], tokens, work[0], 1))
+    inputs = 1.0
+    if terms[2] is not None and not PLAN.local:  # every piece has the same offsets, or they would take registers
+        inputs = load_term(
+            terms[2] + token, gl.arange(0, WIDTH, gl.SliceLayout(0, mma_layout(WIDTH))), work[0] - token, 1
+        )
+    total = apply_factors(total, gain, inputs)
     if terms[3] is not None:
         count = gl.where(start == 0, work[0], 0)
         total = low_rank.add(total, None, (terms[3][1], terms[3][0]), (row, token, work[1], count), PLAN.rank)
