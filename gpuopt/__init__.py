@@ -14,6 +14,7 @@ from gpuopt.models.io.save import save
 from gpuopt.models.report import Report
 from gpuopt.nn.activation import GELU, Softmax, SwiGLU
 from gpuopt.nn.bit import BitLinear
+from gpuopt.nn.experts import MXExperts
 from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import LayerNorm, RMSNorm
@@ -24,6 +25,7 @@ from gpuopt.ops.matmul.function import matmul
 from gpuopt.ops.norm.function import add_rms_norm, layer_norm, rms_norm
 from gpuopt.ops.rotary.function import rotary
 from gpuopt.ops.softmax.function import softmax
+from gpuopt.quant.experts.function import mx_grouped_linear
 from gpuopt.quant.head.function import linear_cross_entropy
 from gpuopt.quant.linear.function import mx_linear
 from gpuopt.quant.quantize import QuantizedTensor, quantize, quantize_both
@@ -37,6 +39,7 @@ __all__ = [
     "AuditReport",
     "BitLinear",
     "LayerNorm",
+    "MXExperts",
     "MXLinear",
     "QuantizedTensor",
     "RMSNorm",
@@ -56,6 +59,7 @@ __all__ = [
     "linear_cross_entropy",
     "load",
     "matmul",
+    "mx_grouped_linear",
     "mx_linear",
     "quantize",
     "quantize_both",

@@ -264,6 +264,14 @@ def adapted_nodes():
         torch.autograd.backward(ys, [torch.empty_like(y) for y in ys])
 
 
+def expert_layers():
+    """One node, with gate and up padded apart; and a node for each projection, with biases."""
+    for features, hidden, bias in ((2048, 768, False), (2048, 1408, False), (1024, 1024, True)):
+        layer = gpuopt.MXExperts(64, features, hidden, bias, "meta", torch.bfloat16, recipe="mxfp8-local")
+        y = layer(leaf(8192, features), torch.empty(8192, 8, dtype=torch.long, device="meta"), leaf(8192, 8))
+        y.backward(torch.empty_like(y))
+
+
 def bit_linears():
     """Each tile of the casts. The int8 products are among the tiled matmuls."""
     for x, weight in ((leaf(8192, 4096), leaf(2048, 4096)), (leaf(64, 20000), leaf(20000, 64).T)):
@@ -363,6 +371,7 @@ def main(capability, options):
     fused_nodes()
     with torch.device("meta"):
         adapted_nodes()
+    expert_layers()
     bit_linears()
     frozen_linears()
     if (gpu := device.describe(torch.device("meta"))).gluon:

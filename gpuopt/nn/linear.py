@@ -7,32 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from gpuopt.nn.deferred.value import Deferred
-from gpuopt.quant.dispatch import describe_paths
+from gpuopt.nn.recipe import WithRecipe
 from gpuopt.quant.linear.function import checked_linear
 from gpuopt.quant.linear.node import Projection
-from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, quantizes_none, recipe_label
+from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_none
 from gpuopt.quant.weight import QuantizedWeight, quantize_weight
-from gpuopt.runtime.checks import is_local_float
-from gpuopt.runtime.device import describe
-
-
-def _fingerprint(weight: torch.Tensor) -> tuple[int, int]:
-    """What most changes to a weight move. Fused optimizers and writes through `.data` do not."""
-    return weight.data_ptr(), weight._version
-
-
-class _Copies:
-    """A weight's quantized copies."""
-
-    def __init__(self, quantized: QuantizedWeight, weight: torch.Tensor) -> None:
-        self.quantized, self.weight, self.fingerprint = quantized, weight, _fingerprint(weight)
-        self.diagonal = weight.detach().diagonal().clone()  # shows most of the changes that the fingerprint misses
-
-    def matches(self, weight: torch.Tensor) -> bool:
-        return weight is self.weight and _fingerprint(weight) == self.fingerprint
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # nothing would drop them from a copy of the layer
 
 
 class Projecting(nn.Module):
@@ -57,23 +36,17 @@ class Projecting(nn.Module):
         return ()
 
 
-class Quantized(Projecting):
+class Quantized(WithRecipe, Projecting):
     """A layer with a `weight`, a `bias` and a recipe."""
 
     weight: torch.Tensor
     bias: Any
-    _is_fsdp_managed_module = False  # FSDP sets this on every module whose parameters it shards
-    _copies: _Copies | None = None
 
-    @property
-    def recipe(self) -> Recipe:
-        """The layer's recipe. Assign a name or a `Recipe` to change it."""
-        return self._recipe
+    def _weight_names(self) -> tuple[str, ...]:
+        return ("weight",)
 
-    @recipe.setter
-    def recipe(self, recipe: str | Recipe) -> None:
-        self._recipe = get_recipe(recipe)
-        self._drop_copies()
+    def _quantize(self, name: str) -> QuantizedWeight | None:
+        return quantize_weight(self._matrix(), self._recipe) if self.weight.dim() == 2 else None
 
     def _matrix(self) -> torch.Tensor:
         """The weight as [out_features, in_features]."""
@@ -95,43 +68,8 @@ class Quantized(Projecting):
         return type(self).forward is MXLinear.forward
 
     def _projection(self) -> Projection:
-        if self._copies is not None and not torch.compiler.is_compiling() and not self._copies.matches(self.weight):
-            self._drop_copies()
-        copies = self._copies  # a trace would keep them as constants
-        kept = (
-            None if copies is None or copies.weight is not self.weight or torch.jit.is_tracing() else copies.quantized
-        )
-        computed = "weight" not in self._parameters
+        kept, computed = None if self._copies is None else self._kept("weight"), "weight" not in self._parameters
         return Projection(self._matrix(), self.bias, self._recipe, self._is_fsdp_managed_module, kept, computed)
-
-    def _can_keep_copies(self) -> bool:
-        weight = self._parameters.get("weight")  # a parametrized one is computed anew for each call
-        if weight is None or self._is_fsdp_managed_module or not is_local_float(weight):
-            return False
-        return quantizes_all(self._recipe) and weight.dim() == 2 and not (weight.is_meta or weight.is_inference())
-
-    def _keep_copies(self) -> None:
-        self._copies = _Copies(quantize_weight(self._matrix(), self._recipe), self.weight)
-
-    def _drop_copies(self) -> None:
-        vars(self).pop("_copies", None)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._drop_copies()
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._drop_copies()
-        return super()._apply(*args, **kwargs)
-
-    def _path(self) -> str:
-        """The arithmetic that the layer gets on the device where its weight now is."""
-        if self.weight.is_meta:
-            return "undecided (meta device)"
-        return describe_paths(describe(self.weight.device), self.recipe)
-
-    def _arithmetic(self) -> str:
-        return f"recipe={recipe_label(self._recipe)}, path={self._path()}"
 
 
 class MXLinear(Quantized, nn.Linear):

@@ -28,6 +28,8 @@ class Encoding:
     for_matmul: bool = True
     stochastic: bool = False  # FP4 only
     hadamard: bool = False  # FP4 columns only: each block is rotated first
+    # Folded or local only: codes are [slices, lines, LOCAL_BLOCK], so a tile is contiguous however long its lines are.
+    sliced: bool = False
 
     @property
     def block(self) -> int:
@@ -37,6 +39,8 @@ class Encoding:
     @property
     def padding(self) -> int:
         """A line is stored as a multiple of this many elements: for a matmul, whole blocks and 16 bytes at least."""
+        if self.sliced:
+            return LOCAL_BLOCK
         return max(self.format.block, 32) if self.for_matmul else self.format.element.per_byte
 
     @property
@@ -103,6 +107,8 @@ class Product(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N, and K as it is stored."""
+        if self.a.encoding.sliced:
+            return self.a.data.shape[1], self.out.shape[-1], self.a.data.shape[0] * LOCAL_BLOCK
         return self.a.data.shape[0], self.b.data.shape[0], self.a.data.shape[1]
 
 
@@ -147,7 +153,9 @@ def allocate(x: torch.Tensor, encoding: Encoding, *, columns: bool) -> Operand:
 def allocate_lines(x: torch.Tensor, lines: int, length: int, encoding: Encoding, strided: bool = False) -> Operand:
     """Room for a copy of these sizes, on x's device."""
     stored = encoding.line_bytes(length)
-    shape = (stored, lines) if strided else (lines, stored)
+    shape: tuple[int, ...] = (stored, lines) if strided else (lines, stored)
+    if encoding.sliced:
+        shape = (stored // LOCAL_BLOCK, lines, LOCAL_BLOCK)
     data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
     if encoding.folded:
         return Operand(data, empty(x, (lines,), torch.float32), encoding)

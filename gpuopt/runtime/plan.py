@@ -67,7 +67,8 @@ class Plan:
             return slots[place]
 
         for index, step in enumerate(self._steps):
-            if self._gpu is not None and hasattr(step.action, "direct"):
+            is_aligned = not any(buffer.offset % ALIGNMENT for buffer in leaves(step.arguments))
+            if self._gpu is not None and hasattr(step.action, "direct") and is_aligned:
                 step.action.bind(step.arguments, self._gpu)
                 self._steps[index] = step._replace(pick=_picker(map_leaves(slot_of, step.arguments)))
         self.blank: list[Any] = [0] * (len(slots) - len(inputs))

@@ -107,8 +107,13 @@ class Buffer:
                 return self.contiguous().reshape(shape)
         return Buffer(shape, strides, self.dtype, self.memory, self.offset)
 
+    @property
+    def mT(self) -> "Buffer":
+        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self._strides))
+        return Buffer(shape, strides, self.dtype, self.memory, self.offset)
+
     def t(self) -> "Buffer":
-        return Buffer(self.shape[::-1], self._strides[::-1], self.dtype, self.memory, self.offset)
+        return self.mT
 
     def narrow(self, dim: int, start: int, length: int) -> "Buffer":
         shape, skipped = (*self.shape[:dim], length, *self.shape[dim + 1 :]), start * self._strides[dim]

@@ -3,6 +3,9 @@
 import triton
 
 from gpuopt.runtime.gluon import Descriptor, Shared, fence_async_shared, gl, jit, tma_store, tma_store_wait
+from gpuopt.runtime.tma import WINDOW
+
+_WINDOW = gl.constexpr(WINDOW)
 
 
 @triton.constexpr_function
@@ -41,6 +44,12 @@ def send(values: gl.tensor, target: Descriptor, where: gl.tuple, staging: Shared
     staging.index(turn).reshape(values.shape).store(values)
     fence_async_shared()
     tma_store(target, where, staging.index(turn))
+
+
+@jit
+def clipped_at(row: gl.tensor, column: gl.tensor, end: gl.tensor) -> gl.tuple:
+    """Where to send a tile in a matrix that is `tma.clipped`, so that no row from `end` on is written."""
+    return gl.to_tensor(_WINDOW), end, _WINDOW - (end - row), column
 
 
 @jit

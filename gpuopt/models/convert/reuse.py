@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpuopt.models.discover import check_model
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.recipe import WithRecipe, sample_of
 from gpuopt.runtime.compat import disable_dynamo
 
 
@@ -25,7 +25,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
         RuntimeError: On exit or before the step, a weight is found to differ from its copies.
     """
     check_model(model)
-    layers = [module for module in model.modules() if isinstance(module, Quantized) and module._can_keep_copies()]
+    layers = [module for module in model.modules() if isinstance(module, WithRecipe) and module._can_keep_copies()]
     if not layers:
         raise ValueError(
             "model must have a layer whose weight can be reused: one that is converted, is neither frozen nor sharded, "
@@ -56,13 +56,15 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
 
 
 @disable_dynamo
-def _have_changed(layers: list[Quantized]) -> bool:
+def _have_changed(layers: list[WithRecipe]) -> bool:
     """Comparing values waits for the device, which a CUDA graph's capture forbids."""
-    kept = [(layer._copies, layer.weight) for layer in layers if layer._copies is not None]
+    kept = [
+        (each, getattr(layer, name)) for layer in layers if layer._copies for name, each in layer._copies.of.items()
+    ]
     if not all(copies.matches(weight) for copies, weight in kept):
         return True
     if not kept or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return False
-    pairs = [(copies.diagonal, weight.detach().diagonal()) for copies, weight in kept]
+    pairs = [(copies.sample, sample_of(weight)) for copies, weight in kept]
     then, now = (torch.cat([part.to(kept[0][1].device) for part in parts]) for parts in zip(*pairs, strict=True))
     return not torch.equal(then.view(torch.uint8), now.view(torch.uint8))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.ops.matmul.epilogue import add_low_rank, apply_factors, load_term, store_result
-from gpuopt.ops.matmul.schedule import corner, extent
+from gpuopt.ops.matmul.schedule import corner, extent, grouped_rows, grouped_tile, grouped_units
 from gpuopt.runtime.tiles import inside, offsets, span
 
 
@@ -40,6 +40,7 @@ def tiled_matmul_kernel(
     a_blocks: tl.tensor,
     b_blocks: tl.tensor,
     low_rank: tl.tuple,
+    table: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.int64,
@@ -48,6 +49,7 @@ def tiled_matmul_kernel(
     share: tl.int64,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
+    group_sizes: tl.tuple,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -59,17 +61,33 @@ def tiled_matmul_kernel(
     STEP: tl.constexpr = None,
     OPERANDS: tl.constexpr = None,
     RANK: tl.constexpr = 0,
+    ALONG_K: tl.constexpr = False,
 ) -> None:
     """Read a tile's rows of a and columns of b; write the tile, or its partial sums if the unit is a part of one.
 
     If TRANSPOSED is given, a and b are TMA descriptors, and it says for each whether its columns are contiguous.
     Quantized OPERANDS bring a STEP in place of the dot, which reads any scales of their blocks.
+    With a `table` the product is in groups, and its operands are sliced: a slice is then what the strides call a batch.
     """
     unit = tl.program_id(0)
-    tile, start, end = extent(unit, whole, tail, share, K) if partial_sums is not None else (unit, K * 0, K)
-    batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
+    if table is None:
+        tile, start, end = extent(unit, whole, tail, share, K) if partial_sums is not None else (unit, K * 0, K)
+        batch, i, j = corner(tile, M, N, TILE_M, TILE_N)
+    else:
+        if not ALONG_K:  # noqa: SIM102
+            if unit >= grouped_units(table, group_sizes, TILE_N):
+                return
+        entry, row, column, start, end = grouped_tile(unit, table, group_sizes, TILE_M, TILE_N, ALONG_K)
+        group, shift, last = grouped_rows(entry, table, group_sizes, ALONG_K)
+        batch, i, j, group = unit * 0, row // TILE_M, column // TILE_N, group.to(tl.int64)
+        b_factor += group * group_sizes[5]
+        if bias is not None:
+            bias += group * N
     rows, columns, steps = span(i, TILE_M), span(j, TILE_N), tl.arange(0, TILE_K)
-    if TRANSPOSED is None:
+    if table is not None:
+        a += offsets(rows, steps, a_strides[0], 1)
+        b += offsets(steps, group * group_sizes[4] + columns, 1, b_strides[1])
+    elif TRANSPOSED is None:
         a += batch.to(tl.int64) * a_strides[2] + offsets(rows, start + steps, a_strides[0], a_strides[1])
         b += batch.to(tl.int64) * b_strides[2] + offsets(start + steps, columns, b_strides[0], b_strides[1])
 
@@ -77,7 +95,11 @@ def tiled_matmul_kernel(
     total = tl.zeros((TILE_M, TILE_N), tl.int32 if INTEGER else tl.float32)
     for step in range(tl.cdiv(end - start, TILE_K).to(tl.int32)):
         k = start + tl.cast(step, tl.int64) * TILE_K
-        if TRANSPOSED is None:
+        if table is not None:
+            which, within = k // a_strides[0], tl.multiple_of(k % a_strides[0], TILE_K)
+            x = tl.load(a + (which * a_strides[2] + within), rows[:, None] < M, 0.0)
+            y = tl.load(b + (which * b_strides[2] + within), columns[None, :] < N, 0.0)
+        elif TRANSPOSED is None:
             left = tl.minimum(K - k, TILE_K).to(tl.int32)
             x = tl.load(a, inside(rows, steps, M, left), 0.0)
             y = tl.load(b, inside(steps, columns, left, N), 0.0)
@@ -96,7 +118,9 @@ def tiled_matmul_kernel(
     total = apply_factors(total, load_term(a_factor, rows, M, A_AXIS), load_term(b_factor, columns, N, B_AXIS))
     if low_rank is not None:  # to a tile's first part alone
         total = add_low_rank(total, low_rank, (rows, columns, j * TILE_N), tl.where(start == 0, M, 0), N, RANK)
-    if partial_sums is None or unit < whole:
+    if table is not None:
+        store_result(total, out, linear, bias, residual, (batch, rows + shift, columns), last, N, ACTIVATION)
+    elif partial_sums is None or unit < whole:
         store_result(total, out, linear, bias, residual, (batch, rows, columns), M, N, ACTIVATION)
     elif partial_sums is not None:
         tl.store(partial_sums + offsets(span(unit - whole, TILE_M), tl.arange(0, TILE_N), TILE_N, 1), total)

@@ -114,7 +114,7 @@ def _plain_launch(problem: _Problem, config: MatmulConfig, schedule: Schedule) -
         ACTIVATION=activation,
         **config.constants(),
     )
-    scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, *strides)
+    scalars = (*problem.sizes[1:], schedule.whole, schedule.tail, schedule.share, *strides, None)
     return Launch(kernels.tiled_matmul_kernel, schedule.units, scalars, constants, descriptors)
 
 
@@ -186,8 +186,10 @@ def multiply(
     product, finish, partial_count = _plan(device, problem)
     partial_sums = empty(out, (partial_count,), torch.float32) if partial_count else None
     bias = None if bias is None else bias.contiguous()
-    if product.kernel is kernels.tiled_matmul_kernel:  # which also takes a residual, block scales and a low-rank term
-        product(a, b, out, linear, bias, None, partial_sums, *factors, None, None, None)
+    if (
+        product.kernel is kernels.tiled_matmul_kernel
+    ):  # which also takes a residual, block scales, a low-rank term and groups
+        product(a, b, out, linear, bias, None, partial_sums, *factors, None, None, None, None)
     else:
         product(a, b, out, linear, bias, partial_sums, *factors)
     if partial_sums is not None:

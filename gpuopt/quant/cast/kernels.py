@@ -3,6 +3,7 @@
 A job's tensors are its sources, and then a target for each matrix that it quantizes: the codes, the scales and the
 amax of the row copy, the same of the column copy, the partial sums and the seed. Its `matrix` is the height, the
 width, the two strides, the bytes in a row of codes and from one column of codes to the next, the turns and any eps.
+For sliced copies, those bytes are from one slice to the next.
 """
 
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ import triton
 import triton.language as tl
 
 from gpuopt.quant.cast import blocks, mxfp8
+from gpuopt.quant.cast.grouped import tile_of
 from gpuopt.quant.cast.prologues import Prologue
 from gpuopt.quant.operand import Encoding
 from gpuopt.runtime.launch import Tile
-from gpuopt.runtime.tiles import span, tile_at
+from gpuopt.runtime.tiles import span
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Job:
     native: bool = False  # the device has FP8 types
     row_share: blocks.Share | None = None
     column_share: blocks.Share | None = None
+    parts: int = 0  # of each group of rows, if there are groups
+    gathers: bool = False
 
 
 def pack_sizes(first: int, programs: int, height: int, width: int, row_bytes: int, turns: int) -> tuple[int, ...]:
@@ -52,14 +56,18 @@ def _do(
     height, width, row_bytes = (sizes[2] >> 4).to(tl.int64), sizes[3].to(tl.int64) - 16, sizes[4].to(tl.int64) - 16
     turns = (sizes[5] >> 4).to(tl.int32)
     matrix = (height, width, sizes[7], sizes[8], row_bytes, sizes[6], turns, sizes[9])
+    if JOB.parts:
+        matrix += (sizes[10] - 16, (sizes[11] >> 4).to(tl.int64))
     if ALONE or (index >= 0) & (index < sizes[1] >> 4):
         if SCAN and JOB.kind == "blocks":
             blocks.scan_tile(sources[0], targets[0], index, matrix, JOB)
         elif JOB.kind == "tiles":
-            i, j = tile_at(index, tl.maximum(width, 1), JOB.tile.width)
+            i, j = tile_of(index, matrix, JOB.tile.height, JOB.tile.width, JOB)
             mxfp8.cast_tile(sources, targets, i, j, matrix, JOB)
         elif JOB.kind == "rows":
-            place = (index, 0) if JOB.tile.whole else tile_at(index, tl.maximum(width, 1), JOB.tile.width)
+            place = (
+                (index, 0) if JOB.tile.whole else tile_of(index, matrix, JOB.tile.height * turns, JOB.tile.width, JOB)
+            )
             mxfp8.cast_rows(sources, targets, place, matrix, JOB)
         elif JOB.kind == "squares":
             mxfp8.cast_square(sources, targets, index, matrix, JOB)

@@ -1,6 +1,7 @@
 """Turning casts into as few launches as they allow."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, compress, groupby, pairwise
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from gpuopt.quant.cast import config, expand_kernels
 from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
 from gpuopt.quant.cast.prologues import Prologue
 from gpuopt.quant.cast.request import Cast, Clear, Copies, NormTensors, Softmax, Step
+from gpuopt.quant.formats import LOCAL_BLOCK
 from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile
@@ -76,6 +78,12 @@ def _if_local(copy: Operand | None) -> Operand | None:
     return copy if copy is not None and copy.encoding.local else None
 
 
+def _covered(cast: Cast) -> tuple[int, int]:
+    """An empty matrix still gets programs, which write the scales of its lines of no length."""
+    height, width = cast.shape
+    return max(height, 1), max(width, 1) if cast.groups is None else round_up(width, LOCAL_BLOCK)
+
+
 def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     x, encoding, prologue = cast.x, cast.encodings[0], cast.prologue
     row_major = x.stride(1) == 1 or prologue is not None
@@ -88,7 +96,7 @@ def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     if whole_rows and encoding.format.is_mxfp8 and _fits_rows(device, cast):
         addend = NormTensors._make(cast.others).addend if isinstance(prologue, Norm) else None
         itemsize = x.itemsize + (0 if addend is None else addend.itemsize)
-        rows = config.choose_rows(x.shape[1], itemsize, prologue, scan_columns)
+        rows = config.choose_rows(_covered(cast)[1], itemsize, prologue, scan_columns)
     if rows is not None and not has_columns:
         return _Tiles("rows", None, rows, True) if scan_columns else _Tiles("rows", rows)
     if local_rows and not scan_columns:
@@ -115,13 +123,16 @@ def _batches(device: Device, casts: Sequence[Cast]) -> list[Batch]:
     """Small matrices go by strips only if all are, since beside a large one their tiles cost no launch."""
     small, chosen = all(config.in_one_launch(*cast.x.shape) for cast in casts if cast.prologue is None), Batch()
     for cast in casts:
-        by_strips = small and cast.prologue is None and (cast.encodings[0].folded or cast.encodings[0].local)
+        is_plain = cast.prologue is None and cast.groups is None
+        by_strips = small and is_plain and (cast.encodings[0].folded or cast.encodings[0].local)
         chosen += _by_strips(device, cast) if by_strips else [(cast, _choose(device, cast))]
     return [list(alike) for _, alike in groupby(chosen, key=lambda pair: pair[1].options)]
 
 
 def sources_of(cast: Cast) -> tuple[Any, ...]:
-    """What `read_tiles` reads. A prologue's matrices must share their strides."""
+    """What `read_tiles` reads. A prologue's matrices must share their strides, which in groups they do already."""
+    if cast.groups is not None:
+        return cast.x, *(*cast.others, None, None)[:4], cast.groups.blocks, cast.groups.sources
     return tuple(x if x is None or cast.prologue is None else x.contiguous() for x in (cast.x, *cast.others))
 
 
@@ -134,10 +145,11 @@ def prologue_of(cast: Cast) -> Prologue | None:
 
 
 def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any, ...]) -> _Work:
-    """An empty matrix still gets programs, which write the scales of its lines of no length."""
-    (height, width), strides, copies = cast.x.shape, tensors[0][0].stride(), cast.targets[0]
-    covered = max(height, 1), max(width, 1)
+    (height, width), strides, copies = cast.shape, tensors[0][0].stride(), cast.targets[0]
+    covered, groups = _covered(cast), cast.groups
     turns = tile.choose_turns(*covered, device.sms) if isinstance(tile, config.RowsConfig) else 1
+    if groups is not None:  # a program stays in one block
+        turns = min(1 << turns.bit_length() - 1, LOCAL_BLOCK // tile.height)
     if isinstance(tile, config.StripsConfig):
         programs = cdiv(height, tile.height) * (copies.rows is not None)
         programs += cdiv(width, tile.column_width) * copies._replace(rows=None).is_wanted
@@ -148,10 +160,15 @@ def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any,
     shares = tile.shares(cast.x.shape, strides) if isinstance(tile, config.BlocksConfig) else ()
     encodings = tuple(target.encodings for target in cast.targets)
     job = Job(kind, tile, encodings, prologue_of(cast), device.has_fp8, *shares)
-    rows, columns = (next(filter(None, (c.pair[axis] for c in cast.targets)), None) for axis in (0, 1))
+    rows, columns = (next(filter(None, (c.pair[axis] for c in cast.targets[::-1])), None) for axis in (0, 1))
     pitch = columns.data.stride(0) if columns and columns.encoding.for_matmul and height else 0
     more = (pitch, *strides, cast.prologue.eps if isinstance(cast.prologue, Norm) else 0.0)
-    return _Work(job, programs, tensors, (height, width, rows.encoding.line_bytes(width) if rows else 0, turns), more)
+    row_bytes = rows.encoding.line_bytes(width) if rows else 0
+    if groups is None:
+        return _Work(job, programs, tensors, (height, width, row_bytes, turns), more)
+    job = replace(job, parts=groups.parts, gathers=groups.sources is not None)
+    sizes = height, width, rows.data.stride(0) if rows else 0, turns
+    return _Work(job, programs, tensors, sizes, (*more, 16 + groups.size, 16 * cast.x.shape[0]))
 
 
 def _launch(kernel: Any, works: Sequence[_Work]) -> None:
@@ -175,14 +192,14 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
     """`amaxes` has room for each scan in turn. The job of `clearing` them is taken by the first launch to find it."""
     scans, writes, sums, nothing = [], [], [], (None, None, None)
     for cast, tiles in batch:
-        sources, (height, width), in_scan, in_write = sources_of(cast), cast.x.shape, [], []
+        sources, (height, width), in_scan, in_write = sources_of(cast), cast.shape, [], []
         for copies in cast.targets:
             found = [next(amaxes) if scanned else None for scanned in _scanned(copies, tiles)]
             given = copies.amax if copies.columns is not None or tiles.kind == "strips" else None
             rows = nothing if copies.rows is None else (*copies.rows[:2], found[0])
             columns = (*(copies.columns or nothing)[:2], given if found[1] is None or not copies.columns else found[1])
             partial_sums = copies.sums
-            if partial_sums is not None and tiles.write is not None and tiles.kind != "strips":
+            if partial_sums is not None and tiles.write is not None and tiles.kind != "strips" and not cast.groups:
                 bands = cdiv(max(height, 1), tiles.write.height)
                 partial_sums = empty(cast.x, (bands, width), torch.float32)
                 sums.append(partial(plan_sums(bands, width), partial_sums, copies.sums))
@@ -203,13 +220,17 @@ def _launch_batch(device: Device, batch: Batch, amaxes: Iterator[Tensor], cleari
         finish()
 
 
+def _amax_count(copy: Operand) -> int:
+    return copy.scale.shape[0] if copy.scale is not None and copy.encoding.folded else 1
+
+
 def _amaxes(batches: Sequence[Batch], others: list[Tensor]) -> tuple[list[Tensor], list[_Work]]:
     """Room for each amax that these casts scan for, in turn, and the jobs that clear it and the `others`."""
     wanted: list[Any] = []  # a cast's own room, or the size of a temporary
     for cast, tiles in chain.from_iterable(batches):
         for copies in cast.targets:
             for copy in compress(copies.pair, _scanned(copies, tiles)):
-                wanted.append(copies.amax if copy is None else copy.data.shape[0] if copy.encoding.folded else 1)
+                wanted.append(copies.amax if copy is None else _amax_count(copy))
     ends = [0, *accumulate(round_up(size, 4) if isinstance(size, int) else 0 for size in wanted)]
     cleared = [room for room in wanted if not isinstance(room, int)]
     if len(cleared) < len(wanted):

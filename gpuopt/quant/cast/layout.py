@@ -7,7 +7,10 @@ if TRANSPOSED.
 import triton
 import triton.language as tl
 
+from gpuopt.quant.formats import LOCAL_BLOCK
 from gpuopt.runtime.tiles import inside, offsets, span
+
+SLICE = tl.constexpr(LOCAL_BLOCK)
 
 
 @triton.constexpr_function
@@ -24,8 +27,14 @@ def scale_pitch(count: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_scales(
-    stored: tl.tensor, scale: tl.tensor, place: tl.tuple, ENCODING: tl.constexpr, TRANSPOSED: tl.constexpr
+    stored: tl.tensor,
+    scale: tl.tensor,
+    place: tl.tuple,
+    ENCODING: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    pitch: tl.tensor = None,
 ) -> None:
+    """A sliced copy needs the `pitch` of its codes, since it may be some of the lines of another."""
     i, j, count, length = place
     lines, which, across = span(i, stored.shape[0]), span(j, stored.shape[1]), scale_pitch(count, ENCODING)
     along = tl.cdiv(length, ENCODING.block)
@@ -34,6 +43,8 @@ def store_scales(
     if ENCODING.scale_step > 1:  # the first line of a square stores its scale
         lines = tl.where(lines % ENCODING.scale_step == 0, lines // ENCODING.scale_step, across)
     places = offsets(lines, which, 1, across) if TRANSPOSED or ENCODING.for_matmul else offsets(lines, which, along, 1)
+    if ENCODING.sliced:
+        places = offsets(lines, which, 1, pitch // SLICE)
     tl.store(scale + ENCODING.header + places, stored.to(scale.dtype.element_ty), inside(lines, which, across, along))
 
 
@@ -54,11 +65,16 @@ def store_codes(
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """`line` is what `line_bytes` gives, and the step from one line to the next."""
+    """`line` is what `line_bytes` gives, and the step from one line to the next, or from one slice to the next."""
     i, j, count, _ = place
     stored, pitch = line
     lines, steps = span(i, codes.shape[0]), span(j, codes.shape[1])
-    if TRANSPOSED and not ENCODING.for_matmul:
+    if ENCODING.sliced:
+        EACH: tl.constexpr = SLICE * 8 // codes.dtype.primitive_bitwidth
+        first, within = tl.cast(j, tl.int64) * codes.shape[1], tl.arange(0, codes.shape[1])
+        data += first // EACH * pitch + tl.multiple_of(first % EACH, min(EACH, codes.shape[1]))
+        targets = lines[:, None] * EACH + ((within // EACH).to(tl.int64) * pitch + within % EACH)[None, :]
+    elif TRANSPOSED and not ENCODING.for_matmul:
         targets = offsets(lines, steps, 1, count)
     else:
         targets = offsets(lines, steps, pitch, 1)

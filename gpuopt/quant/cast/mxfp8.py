@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.layout import encoding_of, line_bytes, store_codes, store_scales, store_sums
-from gpuopt.quant.cast.prologues import read_tiles
+from gpuopt.quant.cast.grouped import group_at, read_rows, store_gain_sums, tile_of
+from gpuopt.quant.cast.layout import SLICE, encoding_of, line_bytes, store_codes, store_scales, store_sums
 from gpuopt.quant.cast.rounding import (
     abs_bits,
     block_scale,
@@ -18,7 +18,7 @@ from gpuopt.quant.cast.rounding import (
     scale_inverse,
     scale_value,
 )
-from gpuopt.runtime.tiles import inside, load_tile, span, tile_at
+from gpuopt.runtime.tiles import inside, load_tile, span
 
 
 @triton.jit
@@ -38,8 +38,12 @@ def store_copy(
     ENCODING: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     JOB: tl.constexpr,
+    first: tl.tensor = 0,
 ) -> None:
-    """Quantize and store a float32 tile. Folded scales come from the amax or its address, unless lines are whole."""
+    """Quantize and store a float32 tile.
+
+    Folded scales come from the amax or its address, unless lines are whole. That of line 0 lies `first` past it.
+    """
     LINES: tl.constexpr = tile.shape[0]
     STEPS: tl.constexpr = tile.shape[1]
     BLOCK: tl.constexpr = min(ENCODING.block, STEPS)
@@ -51,7 +55,7 @@ def store_copy(
         if amax is None:
             sizes = abs_bits(largest(tile, 1))
         else:
-            sizes = abs_bits(tl.load(amax + lines, lines < count, 0.0)) if amax.dtype.is_ptr() else amax
+            sizes = abs_bits(tl.load(amax + first + lines, lines < count, 0.0)) if amax.dtype.is_ptr() else amax
         stored = scale_byte(sizes, ENCODING)[:, None]
         multiplier = scale_inverse(stored)
         if amax is None:
@@ -60,7 +64,7 @@ def store_copy(
         tile = tl.reshape(tile, (LINES, STEPS // BLOCK, BLOCK))
         stored, multiplier = block_scale(abs_bits(largest(tile, 2)), None, ENCODING, NATIVE)
         if not ENCODING.decoded:
-            store_scales(scale_value(stored) if ENCODING.local else stored, scale, place, ENCODING, TRANSPOSED)
+            store_scales(scale_value(stored) if ENCODING.local else stored, scale, place, ENCODING, TRANSPOSED, pitch)
         stored, multiplier = stored[:, :, None], multiplier[:, :, None]
 
     length = line_bytes(place[3], ENCODING)
@@ -89,33 +93,41 @@ def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.
     i, j = place
     height, width, turns = matrix[0], matrix[1], 1 if TILE.turns == 1 else matrix[6]
     columns, amaxes = span(j, WIDTH), (tl.zeros((APART, WIDTH), tl.float32),) * len(JOB.encodings)
+    top = tl.cast(i, tl.int64) * turns
+    group = group_at(sources, top * HEIGHT, matrix, JOB)
+    if JOB.parts:  # no product reads the rows that pad a group
+        turns = tl.minimum(tl.cdiv(group[2] - group[1] - top * HEIGHT, HEIGHT), turns).to(tl.int32)
+        width = tl.where(turns > 0, width, 0)
     for turn in tl.range(turns, num_stages=STAGES):
-        band = i.to(tl.int64) * turns + turn
+        band = top + turn
         rows = span(band, HEIGHT)
         raised = ()  # type: tl.tuple
-        tiles = read_tiles(sources, rows, columns, matrix, JOB, targets[0][0] is not None)
+        tiles = read_rows(sources, rows, columns, matrix, group, JOB, targets[0][0] is not None)
+        if JOB.parts:
+            store_gain_sums(tiles[3], sources, rows, j, matrix, group)
         for n in tl.static_range(len(JOB.encodings)):
             tile, target = tiles[n], targets[n]
             raised += (larger(amaxes[n], largest(tl.reshape(tile, (HEIGHT // APART, APART, WIDTH)), 0)),)
             _raise_amax(target[2], tile, 1, rows, height)
             if target[0] is not None:
-                where = (band, j, height, width)
+                where = (band, j, height, matrix[1])
                 store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB)
         amaxes = raised
     if JOB.kind == "rows":
         for n in tl.static_range(len(JOB.encodings)):
-            _raise_amax(targets[n][5], amaxes[n], 0, columns, width)
+            _raise_amax(targets[n][5], amaxes[n], 0, group[0] + columns, group[0] + width)
 
 
 @triton.jit
 def _store_line_scales(
-    copy: tl.tuple, i: tl.tensor, j: tl.tensor, count: tl.tensor, LINES: tl.constexpr, ENCODING: tl.constexpr
+    copy: tl.tuple, place: tl.tuple, first: tl.tensor, LINES: tl.constexpr, ENCODING: tl.constexpr
 ) -> None:
     """The first tile of each line writes the scale that its amax gives."""
+    i, j, count = place
     if copy[2] is not None and j == 0:
         lines = span(i, LINES)
-        amax = abs_bits(tl.load(copy[2] + lines, lines < count))
-        tl.store(copy[1] + lines, scale_value(scale_byte(amax, ENCODING)), lines < count)
+        amax = abs_bits(tl.load(copy[2] + first + lines, lines < count))
+        tl.store(copy[1] + first + lines, scale_value(scale_byte(amax, ENCODING)), lines < count)
 
 
 @triton.jit
@@ -126,19 +138,35 @@ def cast_tile(
 
     The tile is whole blocks both ways, and small, so that many are in flight on each SM while others are computing.
     """
+    group = group_at(sources, i.to(tl.int64) * JOB.tile.height, matrix, JOB)
+    if not JOB.parts or group[0] >= 0:
+        _cast_tile(sources, targets, i, j, matrix, group, JOB)
+
+
+@triton.jit
+def _cast_tile(
+    sources: tl.tuple,
+    targets: tl.tuple,
+    i: tl.tensor,
+    j: tl.tensor,
+    matrix: tl.tuple,
+    group: tl.tuple,
+    JOB: tl.constexpr,
+) -> None:
     HEIGHT: tl.constexpr = JOB.tile.height
     WIDTH: tl.constexpr = JOB.tile.width
     RUN: tl.constexpr = JOB.tile.run
     ADJACENT: tl.constexpr = JOB.tile.adjacent
     height, width = matrix[:2]
     for n in tl.static_range(len(JOB.encodings)):
-        _store_line_scales(targets[n][:3], i, j, height, HEIGHT, encoding_of(JOB, n, 0))
-        _store_line_scales(targets[n][3:6], j, i, width, WIDTH, encoding_of(JOB, n, 1))
+        _store_line_scales(targets[n][:3], (i, j, height), 0, HEIGHT, encoding_of(JOB, n, 0))
+        down = i % (SLICE // HEIGHT) if JOB.parts else i  # any block may be its group's first
+        _store_line_scales(targets[n][3:6], (j, down, width), group[0], WIDTH, encoding_of(JOB, n, 1))
     # Triton deals rows out to threads in turn. Loading them shuffled, and undoing that with reshapes that move
     # nothing, leaves each thread RUN adjacent rows, so that much of a column block is in its own registers.
     order, columns = tl.arange(0, HEIGHT), tl.max_contiguous(j.to(tl.int64) * WIDTH + tl.arange(0, WIDTH), ADJACENT)
     rows = i.to(tl.int64) * HEIGHT + order % (HEIGHT // RUN) * RUN + order // (HEIGHT // RUN)
-    tiles = read_tiles(sources, rows, columns, matrix, JOB, False)
+    tiles = read_rows(sources, rows, columns, matrix, group, JOB, False)
     for n in tl.static_range(len(JOB.encodings)):
         tile, target = tiles[n], targets[n]
         if RUN > 1:
@@ -146,7 +174,9 @@ def cast_tile(
         if target[0] is not None and JOB.kind == "tiles":
             store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB)
         if target[3] is not None:
-            store_copy(tl.trans(tile), target[3:6], (j, i, width, height), matrix[5], encoding_of(JOB, n, 1), True, JOB)
+            # In groups, the gradients may be halves of one copy.
+            place, pitch = (j, i, width, height), width * SLICE if JOB.parts and n == 0 else matrix[5]
+            store_copy(tl.trans(tile), target[3:6], place, pitch, encoding_of(JOB, n, 1), True, JOB, group[0])
         store_sums(tl.sum(tile, 0), target[6], i, j, width)
 
 
@@ -161,9 +191,9 @@ def cast_square(sources: tl.tuple, targets: tl.tuple, index: tl.tensor, matrix: 
     ACROSS: tl.constexpr = SIDE // JOB.tile.width
     part = index % (DOWN + ACROSS)
     square = index // (DOWN + ACROSS) - tl.where(part < DOWN, 0, JOB.tile.lag)
-    i, j = tile_at(square, tl.maximum(matrix[1], 1), SIDE)
+    i, j = tile_of(square, matrix, SIDE, SIDE, JOB)
     if part < DOWN:
-        if i < tl.cdiv(matrix[0], SIDE):
+        if j < tl.cdiv(matrix[1], SIDE) if JOB.gathers else i < tl.cdiv(matrix[0], SIDE):
             cast_rows(sources, targets, (i * DOWN + part, j), matrix, JOB)
     elif square >= 0:
         cast_tile(sources, targets, i, j * ACROSS + part - DOWN, matrix, JOB)

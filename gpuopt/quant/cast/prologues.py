@@ -12,6 +12,7 @@ import triton.language as tl
 from gpuopt.ops.activation.formulas import activate, activate_backward
 from gpuopt.ops.cross_entropy.kernels import logits_gradient
 from gpuopt.ops.maths import as_stored
+from gpuopt.ops.matmul.epilogue import load_term
 from gpuopt.ops.norm.kernels import biased, center_of, centered, load_stats, normalize, rstd_of, store_stats
 from gpuopt.runtime.tiles import inside, load_tile, offsets
 
@@ -65,15 +66,27 @@ def _normalized(
 
 @triton.jit
 def read_tiles(
-    sources: tl.tuple, rows: tl.tensor, columns: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr, WHOLE: tl.constexpr
+    sources: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    matrix: tl.tuple,
+    JOB: tl.constexpr,
+    WHOLE: tl.constexpr,
+    gathered: tl.tensor = None,
+    gains: tl.tensor = None,
 ) -> tl.tuple:
-    """The result, x's gradient and the factor's, in float32. A gradient that there is none of means nothing."""
+    """The result, x's gradient, the factor's and the terms of the gain's, in float32.
+
+    A gradient that there is none of means nothing. With gains, dy is contiguous whatever the others' strides.
+    """
     PROLOGUE: tl.constexpr = JOB.prologue
     x, factor, third = sources[:3]
     height, width, strides = matrix[0], matrix[1], matrix[2:4]
     present = inside(rows, columns, height, width)
-    tile = load_tile(x, strides, rows, columns, present)
-    result, dx, dfactor = tile, tile, tile
+    tile = load_tile(
+        x, strides, rows if gathered is None else tl.load(gathered + rows, rows < height, 0), columns, present
+    )
+    result, dx, dfactor, dgain = tile, tile, tile, tile
     if PROLOGUE is not None:
         KIND: tl.constexpr = PROLOGUE.activation
         PRECISE: tl.constexpr = PROLOGUE.in_float32
@@ -85,9 +98,13 @@ def read_tiles(
             up = 1.0 if factor is None else load_tile(factor, strides, rows, columns, present)
             activated = activate(tile, KIND, PRECISE)
             result = activated * up
+            gain = 1.0 if gains is None else load_term(gains, rows, height, 0).to(tl.float32)
             if third is not None:
-                dy = load_tile(third, strides, rows, columns, present)
+                dy = load_tile(third, strides if gains is None else (width, 1), rows, columns, present)
+                dgain = dy * result
+                dy *= gain
                 dx = _rounded(activate_backward(dy * up, tile, KIND, PRECISE), x, PROLOGUE)
                 dfactor = _rounded(dy * activated, x, PROLOGUE)
+            result *= gain
         result = _rounded(result, x, PROLOGUE)
-    return result, dx, dfactor
+    return result, dx, dfactor, dgain

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gpuopt.ops.norm.reference import Norm
+from gpuopt.quant.groups import Groups
 from gpuopt.quant.operand import Encoding, Operand
 
 Tensor = torch.Tensor
@@ -70,12 +71,22 @@ class Cast(NamedTuple):
     a Norm          `NormTensors`          of its result: rows, which writes the stats, or columns, which reads them
     an activation   any factor, any dy     of its result times the factor; then, given dy, of dx and of any dfactor
     a Softmax       what `score` noted     of the gradient. Only kernels take this one
+
+    Only kernels take `groups` too. The copies are then sliced, a column has an amax in each group, and the sums have a
+    row for each block. An activation's others may go on with a gain for each row of its result, and with cleared room
+    for that gain's gradient, as [slices, rows] partial sums.
     """
 
     x: Tensor
     targets: tuple[Copies, ...]
     prologue: Prologue = None
     others: tuple[Tensor | None, ...] = (None, None)
+    groups: Groups | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the matrix in its copies."""
+        return self.x.shape[0] if self.groups is None else self.groups.height, self.x.shape[1]
 
     @property
     def encodings(self) -> list[Encoding]:

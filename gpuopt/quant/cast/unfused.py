@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 
 def write_out(device: Device, cast: Cast, with_result: bool) -> tuple[list[Callable[[], object]], list[Tensor | None]]:
     """Functions that write the matrix of each of a cast's targets, and those matrices."""
-    x, targets, prologue, others = cast
+    x, targets, prologue, others, _ = cast
     if prologue is None:
         return [], [x]
     if isinstance(prologue, Norm):

@@ -25,7 +25,7 @@ Tensor = torch.Tensor
 backend = backend_of(__package__)
 
 
-def _readable(parts: Sequence[Tensor | None]) -> Packed:
+def readable(parts: Sequence[Tensor | None]) -> Packed:
     """Kernels read whole words. Only a tensor that was assigned from elsewhere needs the copy."""
     return Packed._make(
         [
@@ -37,7 +37,7 @@ def _readable(parts: Sequence[Tensor | None]) -> Packed:
     )
 
 
-def _unpacked(device: Device, packing: Packing, packed: Packed, dtype: torch.dtype) -> Tensor:
+def unpacked(device: Device, packing: Packing, packed: Packed, dtype: torch.dtype) -> Tensor:
     values = empty(packed.codes, packing.padded_shape(packed.codes), dtype)
     backend(device).unpack(device, packing, packed, values)
     return values
@@ -49,7 +49,7 @@ def _product(
     if not backward and device.has_kernels and backend(device).decodes_in_registers(device, x, packing, out):
         backend(device).multiply(device, x, packing, packed, out, bias)
         return
-    values = _unpacked(device, packing, packed, x.dtype)
+    values = unpacked(device, packing, packed, x.dtype)
     values = values[:, : out.shape[-1]] if backward else values[:, : x.shape[-1]].t()
     multiply(device, as_matrix(x), values, out, bias, factors=(None, packed.factor_value))
 
@@ -89,7 +89,7 @@ def _run(
     out_features: int,
 ) -> Outputs:
     outputs = _allocate(x, out_features)
-    packed = _readable((codes, scales, factor, residual, table, in_signs, in_mixer, out_signs, out_mixer))
+    packed = readable((codes, scales, factor, residual, table, in_signs, in_mixer, out_signs, out_mixer))
     _transform(x, PACKINGS[format], packed, outputs[0], bias, backward=False)
     return outputs
 
@@ -105,7 +105,7 @@ def _run_backward(
 ) -> Outputs:
     dx, dbias = grads = _allocate_backward(dy, in_features, x_grad, bias_dtype)
     if dx is not None:
-        _transform(as_matrix(dy), PACKINGS[format], _readable(parts), dx, None, backward=True)
+        _transform(as_matrix(dy), PACKINGS[format], readable(parts), dx, None, backward=True)
     if dbias is not None:
         sum_columns(describe(dy.device), as_matrix(dy), dbias)
     return grads
@@ -126,8 +126,8 @@ def _allocate_weight(parts: list[Tensor | None], format: str, shape: list[int], 
 
 
 def _run_weight(parts: list[Tensor | None], format: str, shape: list[int], dtype: torch.dtype) -> Tensor:
-    packing, packed = PACKINGS[format], _readable(parts)
-    values = _unpacked(describe(packed.codes.device), packing, packed, torch.float32)
+    packing, packed = PACKINGS[format], readable(parts)
+    values = unpacked(describe(packed.codes.device), packing, packed, torch.float32)
     if packing.is_rotated:
         with full_precision(values):
             values = unrotate(unrotate(values.T, packed.rotations[1]).T, packed.rotations[0])

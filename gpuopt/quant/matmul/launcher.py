@@ -1,8 +1,10 @@
 """Choosing a scaled matmul kernel, its tile and its schedule, and launching it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -10,12 +12,13 @@ from gpuopt.ops.matmul.config import SIXTEEN_BIT, MatmulConfig, Schedule, choose
 from gpuopt.ops.matmul.kernels import tiled_matmul_kernel
 from gpuopt.ops.matmul.launcher import plan_finish
 from gpuopt.quant.formats import FLOAT
+from gpuopt.quant.groups import TILE_ROWS, Grouping
 from gpuopt.quant.matmul import kernels
 from gpuopt.quant.operand import Product, scale_grid, tensor_scale
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, dtypes_of
-from gpuopt.runtime.memory import empty
-from gpuopt.runtime.tma import LARGEST_SIZE, Describer
+from gpuopt.runtime.memory import cdiv, empty
+from gpuopt.runtime.tma import LARGEST_SIZE, WINDOW, Describer, clipped
 
 Tensor = torch.Tensor
 # At the power limit a part of a wave runs faster than a full one, so a small gain from splitting it is none.
@@ -29,6 +32,17 @@ BLOCK_FP8 = (replace(FOLDED[0], tile_k=128, stages=4), *FOLDED[1:])  # a step is
 _BLOCK_SCALED = (_config(False, 128, 128, 128, stages=3, warps=8, rate=1.75),)
 _DECODED = tuple(config for config in SIXTEEN_BIT if not (config.gluon or config.tma))  # with a low-rank term
 _MOST_PRODUCTS = 3  # in one launch of Hopper's kernel
+
+
+class _Grouped(NamedTuple):
+    """A kernel's arguments for a product in groups."""
+
+    table: Tensor | None = None
+    sizes: tuple[int, ...] | None = None
+    along_k: bool = False
+
+
+_UNGROUPED = _Grouped()
 
 
 def fits_tma(product: Product) -> bool:
@@ -48,13 +62,18 @@ def describe_operands(config: MatmulConfig, product: Product) -> list[tuple[Tens
     """The codes of a and b, which Hopper's kernels load half a tile at a time."""
     described: list[tuple[Tensor | None, Describer | None]] = []
     for copy, tile in ((product.a, config.tile_m), (product.b, config.tile_n)):
-        dtype, shape = copy.encoding.format.element.dtype, tuple(copy.data.shape)
+        dtype, shape = copy.encoding.format.element.dtype, (math.prod(copy.data.shape[:-1]), copy.data.shape[-1])
         described.append((copy.data, Describer(dtype, shape, (shape[1], 1), (tile // 2, config.tile_k), True)))
     return described
 
 
 def _hopper(
-    device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
+    device: Device,
+    config: MatmulConfig,
+    schedule: Schedule,
+    products: Sequence[Product],
+    partial_sums: Tensor | None,
+    grouped: _Grouped = _UNGROUPED,
 ) -> None:
     # Imported late, so that a Triton whose Gluon has changed can still run the plain kernel.
     from gpuopt.quant.matmul.hopper.products import hopper_fp8_kernel
@@ -65,7 +84,8 @@ def _hopper(
     for product in products:
         (a, b, out, bias, residual, _), (M, N, K) = product, product.sizes
         described += describe_operands(config, product)
-        described.append((out, Describer(out.dtype, (M, N), (N, 1), (64, staged), True)))
+        whole = Describer(out.dtype, (M, N), (N, 1), (64, staged), True)
+        described.append((out, whole if grouped.table is None else clipped(out.dtype, N, (64, staged))))
     described += [(None, None)] * (3 * _MOST_PRODUCTS - len(described))
     for copy, lines, tile in ((a, M, config.tile_m), (b, N, config.tile_n)):
         across, along = scale_grid(lines, K, copy.encoding)
@@ -73,9 +93,10 @@ def _hopper(
         described.append((None, None) if folded else blocks)
     described.append((None, None) if residual is None else (residual, described[2][1]))
     tensors, descriptors = zip(*described, strict=True)
-    scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units)
+    scalars = (schedule.whole, schedule.tail, schedule.share, schedule.units, grouped.sizes)
     shared = None if folded else b.encoding.format.lines
     constants = dict(config.constants(), PRODUCTS=len(products), SHARED=shared, LOCAL=a.encoding.local)
+    constants.update(ALONG_K=grouped.along_k)
     terms, some = None, next((product.low_rank for product in products if product.low_rank), None)
     if some is not None:  # a product that has none is given another's, of which it reads nothing
         terms = tuple((product.low_rank or some).tensors for product in products)
@@ -84,11 +105,16 @@ def _hopper(
     launch = Launch(hopper_fp8_kernel, min(schedule.units, device.sms), scalars, constants, descriptors)
     scales = tuple((product.a.scale, product.b.scale) for product in products) if folded else None
     biases = None if bias is None else tuple(product.bias for product in products)
-    launch(*tensors, scales, biases, terms, partial_sums)
+    launch(*tensors, scales, biases, terms, partial_sums, grouped.table)
 
 
 def _plain(
-    device: Device, config: MatmulConfig, schedule: Schedule, products: Sequence[Product], partial_sums: Tensor | None
+    device: Device,
+    config: MatmulConfig,
+    schedule: Schedule,
+    products: Sequence[Product],
+    partial_sums: Tensor | None,
+    grouped: _Grouped = _UNGROUPED,
 ) -> None:
     ((a, b, out, bias, residual, low_rank),), (M, N, K) = products, products[0].sizes
     decoded = a.encoding.decoded
@@ -111,10 +137,13 @@ def _plain(
         STEP=None if decoded else kernels.fp8_step if is_fp8 else kernels.block_scaled_step,
         OPERANDS=kernels.Operands(a.encoding, b.encoding, imprecise),
         RANK=0 if low_rank is None else low_rank.left.shape[1],
+        ALONG_K=grouped.along_k,
     )
-    scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, (K, 1, 0), (1, K, 0))
+    pitch, (a_slice, b_slice) = a.data.shape[-1], (x.data.stride(0) * x.encoding.sliced for x in (a, b))
+    strides = (pitch, 1, a_slice), (1, pitch, b_slice)
+    scalars = (M, N, K, schedule.whole, schedule.tail, schedule.share, *strides, grouped.sizes)
     launch = Launch(tiled_matmul_kernel, schedule.units, scalars, constants)
-    launch(*codes, out, None, bias, residual, partial_sums, *scales, low_rank and low_rank.tensors)
+    launch(*codes, out, None, bias, residual, partial_sums, *scales, low_rank and low_rank.tensors, grouped.table)
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
@@ -138,3 +167,14 @@ def matmul(device: Device, products: Sequence[Product]) -> None:
         finish = plan_finish(config, schedule._replace(whole=whole), M, N, tiles - whole)
         finish(room[max(first - schedule.whole, 0) * area :], product.out, None, product.bias, product.residual)
         first += tiles
+
+
+def matmul_in_groups(device: Device, product: Product, grouping: Grouping) -> None:
+    """Of a local a and a folded b. No tile is split, since the host does not know how long or how many they are."""
+    (a, b, out, *_), (M, N, K), (groups, along_k, *steps) = product, product.sizes, grouping
+    lines = max(math.prod(x.shape[:-1]) for x in (a.data, b.data, out))
+    config = FOLDED[0 if device.gluon and fits_tma(product) and out.numel() and lines <= WINDOW else 1]
+    assert config.tile_m == TILE_ROWS and groups.tiles is not None
+    units = config.tiles(groups.number, M, N) if along_k else (groups.tiles.shape[0] - 1) * cdiv(N, config.tile_n)
+    grouped = _Grouped(groups.starts if along_k else groups.tiles, (M, N, K, b.data.shape[1], *steps), along_k)
+    (_hopper if config.gluon else _plain)(device, config, Schedule(units, 0, 0, 0), [product], None, grouped)

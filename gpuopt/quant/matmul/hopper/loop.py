@@ -42,14 +42,25 @@ def make_feed(a: Descriptor, b: Descriptor, blocks: gl.tuple, STAGES: gl.constex
 
 @jit
 def load_steps(
-    a: Descriptor, b: Descriptor, blocks: gl.tuple, feed: Feed, place: gl.tuple, count: gl.tensor
+    a: Descriptor,
+    b: Descriptor,
+    blocks: gl.tuple,
+    feed: Feed,
+    place: gl.tuple,
+    count: gl.tensor,
+    lines: gl.tuple = None,
 ) -> gl.tensor:
-    """`place` is a tile's first row and column, and where along K it starts and ends. `count` goes up by its steps."""
+    """`place` is a tile's first row and column, and where along K it starts and ends. `count` goes up by its steps.
+
+    If the operands are sliced, each is described with its slices one below the other, and has these `lines` in each.
+    """
     buffers, rings = feed
     top, bottom, left, right = buffers[:4]
-    row, column, start, end = place
     STEP: gl.constexpr = top.shape[2]
-    for k in range(start, end, STEP):
+    for along in range(place[2], place[3], STEP):
+        row, column, k = place[0], place[1], along
+        if lines is not None:
+            row, column, k = row + (along >> 8) * lines[0], column + (along >> 8) * lines[1], 0
         if blocks[0] is None:  # in the order that the slots come free
             tma_load(b, [column, k], claim(rings[1], count, HALF_N * STEP), slot(left, count))
             loaded = claim(rings[0], count, TILE_M * STEP)

@@ -1,6 +1,6 @@
 """The FP8 matmul that stores its result: out = a b^T, scaled, plus the bias, for up to three products.
 
-Each may have a low-rank term, and a lone product may be added to a residual.
+Each may have a low-rank term, and a lone product may be added to a residual or be in groups.
 
 It is persistent, and the products' tiles make one list, so that together they fill their waves.
 """
@@ -8,7 +8,7 @@ It is persistent, and the products' tiles make one list, so that together they f
 from typing import TypeAlias
 
 from gpuopt.ops.matmul.epilogue import add_bias, apply_factors, load_term
-from gpuopt.ops.matmul.schedule import corner, extent
+from gpuopt.ops.matmul.schedule import corner, extent, grouped_rows, grouped_tile, grouped_units
 from gpuopt.quant.matmul.hopper import low_rank
 from gpuopt.quant.matmul.hopper.loop import (
     HALF_M,
@@ -25,9 +25,11 @@ from gpuopt.quant.matmul.hopper.loop import (
 )
 from gpuopt.runtime.gluon import Descriptor, Shared, barrier, gl, jit, mbarrier, tma_load, tma_store_wait
 from gpuopt.runtime.ring import await_slot, make_buffers
-from gpuopt.runtime.warpgroup import mma_layout, send, split_columns, store_part
+from gpuopt.runtime.warpgroup import clipped_at, mma_layout, send, split_columns, store_part
 
-Work: TypeAlias = gl.tuple  # each product's a, b and out; the schedule's whole, tail, share and units; the partial sums
+# Each product's a, b and out; the schedule's whole, tail, share and units; the partial sums; any groups' table, sizes
+# and ALONG_K.
+Work: TypeAlias = gl.tuple
 # Each product's scales; each one's bias; each one's low-rank term; the residual and its barrier; the staging; RANK
 # and ADAPTED.
 Epilogue: TypeAlias = gl.tuple
@@ -44,7 +46,19 @@ def _pick(items: gl.tuple, which: gl.tensor) -> gl.tuple:
 
 @jit
 def _locate(unit: gl.tensor, work: Work, SPLIT: gl.constexpr) -> gl.tuple:
-    """Which product a unit is of, the first row and column of its tile, and where along K it starts and ends."""
+    """Which product a unit is of, the first row and column of its tile, and where along K it starts and ends.
+
+    In groups, its entry in their table takes the place of the product.
+    """
+    if work[6] is None:
+        found = _locate_in_products(unit, work, SPLIT)
+    else:
+        found = grouped_tile(unit, work[6], work[7], TILE_M, TILE_N, work[8])
+    return found
+
+
+@jit
+def _locate_in_products(unit: gl.tensor, work: Work, SPLIT: gl.constexpr) -> gl.tuple:
     products, whole, tail, share = work[:4]
     tile, which, start = unit, 0, 0
     if SPLIT:  # the products then have one K
@@ -64,7 +78,12 @@ def _load(work: Work, blocks: gl.tuple, feed: Feed) -> None:
     for unit in range(gl.program_id(0), work[4], gl.num_programs(0)):
         found = _locate(unit, work, work[5] is not None)
         a, b = _pick(work[0], found[0])[:2]
-        count = load_steps(a, b, blocks, feed, found[1:], count)
+        if work[6] is None:
+            count = load_steps(a, b, blocks, feed, found[1:], count)
+        else:
+            sizes = work[7]
+            line = found[2] + grouped_rows(found[0], work[6], sizes, work[8])[0] * sizes[4]
+            count = load_steps(a, b, blocks, feed, (found[1], line) + found[3:], count, (sizes[0], sizes[3]))
 
 
 @jit
@@ -99,11 +118,17 @@ def _store(
     """
     scales, biases, terms, residual, loaded, staging = epilogue[:6]
     RANK: gl.constexpr = epilogue[6]
-    WIDTH: gl.constexpr = staging.shape[2]
+    WIDTH: gl.constexpr = staging.shape[-1]
     LAYOUT: gl.constexpr = mma_layout(WIDTH)
     unit, which, row, column = where
     out = _pick(work[0], which)[2]
-    M, N, column = out.shape[0], out.shape[1] >> 2 << 2, column >> 2 << 2  # as they were, but known to come in pairs
+    M, N, column = out.shape[0], out.shape[-1] >> 2 << 2, column >> 2 << 2  # as they were, but known to come in pairs
+    bias, first_scale = None if biases is None else _pick(biases, which), 0
+    if work[6] is not None:
+        group, shift, end = grouped_rows(which, work[6], work[7], work[8])
+        first_scale = group * (work[7][5] >> 2 << 2)
+        if biases is not None:
+            bias += group * N
     pieces = split_columns(total, WIDTH)
     for index in gl.static_range(HALF_N // WIDTH):
         piece, first = pieces[index], column + index * WIDTH
@@ -121,17 +146,17 @@ def _store(
         if scales is not None:
             a_scale, b_scale = _pick(scales, which)
             a_factor = 1.0 if LOCAL else load_term(a_scale, rows, M, 0)
-            piece = apply_factors(piece, a_factor, load_term(b_scale, columns, N, 1))
+            piece = apply_factors(piece, a_factor, load_term(b_scale + first_scale, columns, N, 1))
         if terms is not None:
             piece = low_rank.add(piece, early, term, place, RANK)
         if SPLIT:
             store_part(piece, work[5], unit - work[1], row & (TILE_M - 1), first & (TILE_N - 1), TILE_N)
         else:
-            result = add_bias(piece, None if biases is None else _pick(biases, which), columns, N).to(staging.dtype)
+            result = add_bias(piece, bias, columns, N).to(staging.dtype)
             if residual is not None:
                 mbarrier.wait(loaded, (SIDE * len(pieces) + index) % 2)
                 result += staging.index(0).load(LAYOUT)
-            send(result, out, [row, first], staging, 0)
+            send(result, out, (row, first) if work[6] is None else clipped_at(row + shift, first, end), staging, 0)
 
 
 @jit
@@ -152,7 +177,8 @@ def _multiply_units(
     right, last, never = zero, (0, 0, 0, 0), False if SHARED is None else stop == 0
     for unit in range(first, stop, gl.num_programs(0)):
         which, row, column, start, end = _locate(unit, work, SPLIT)
-        local = (_pick(epilogue[0], which)[0], _pick(work[0], which)[0].shape[0], row + ROW) if LOCAL else None
+        lines = _pick(work[0], which)[0].shape[0] if work[6] is None else work[7][0]
+        local = (_pick(epilogue[0], which)[0], lines, row + ROW) if LOCAL else None
         scales = local_scales(local, gl.to_tensor(start))
         await_slot(rings[0], count)
         started = start_half(feed, count, (zero, False), ROW, 0, SHARED)
@@ -198,28 +224,35 @@ def hopper_fp8_kernel(
     biases: gl.tuple,
     terms: gl.tuple,
     partial_sums: gl.tensor,
+    table: gl.tensor,
     whole: gl.tensor,
     tail: gl.tensor,
     share: gl.tensor,
     units: gl.tensor,
+    group_sizes: gl.tuple,
     STAGES: gl.constexpr,
     PRODUCTS: gl.constexpr,
     SHARED: gl.constexpr,
     LOCAL: gl.constexpr,
     RANK: gl.constexpr = 0,
     ADAPTED: gl.constexpr = 0,
+    ALONG_K: gl.constexpr = False,
 ) -> None:
     """Read FP8 operands and their scales; write whole tiles, and the tail's partial sums.
 
     If there is a tail, `whole` is full waves.
     Block FP8 is one product, with [blocks, lines] scales, of which SHARED lines of b have one.
     ADAPTED has a bit for each product to which its low-rank term is added.
+    With a `table` the product is in groups: its operands are sliced, and `out` is clipped.
     """
     products = ((a0, b0, out0), (a1, b1, out1), (a2, b2, out2))[:PRODUCTS]
     feed = make_feed(a0, b0, (a_blocks, b_blocks), STAGES)
     top_out, bottom_out = make_buffers(out0, 1), make_buffers(out0, 1)
     top_loaded, bottom_loaded = _make_barrier(), _make_barrier()
-    work = (products, whole, tail, share, units, partial_sums)
+    if table is not None and not ALONG_K:
+        whole = grouped_units(table, group_sizes, TILE_N)
+        units = whole
+    work = (products, whole, tail, share, units, partial_sums, table, group_sizes, ALONG_K)
     gl.warp_specialize(
         [
             (
