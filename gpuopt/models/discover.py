@@ -1,9 +1,9 @@
-"""Discovering a model's Linears, blocks and output head, and why a Linear is skipped. Nothing is changed.
+"""Discovering a model's layers, blocks and output head, and why a layer is skipped. Nothing is changed.
 
-A Linear here is an `nn.Linear` or transformers' `Conv1D`.
+A Linear here is an `nn.Linear` or transformers' `Conv1D`. A layer is a Linear, or a module that holds experts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from gpuopt.models import hf
 from gpuopt.models.hf import ACTIVATIONS, declared_heads, has_foreign_forward, is_adapter, is_conv1d, transformers_name
 from gpuopt.models.report import summarize
 from gpuopt.nn.activation import GELU
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.experts import Experts, weight_names
+from gpuopt.nn.frozen import Frozen
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.observers import child_of, plain_class
 from gpuopt.ops.activation.function import APPROXIMATIONS
@@ -50,8 +52,19 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def is_experts(module: nn.Module) -> bool:
+    return isinstance(module, Experts) or hf.has_experts_flags(module)
+
+
+def weights_of(layer: Any) -> list[Any]:
+    return [getattr(layer, name, None) for name in (weight_names(layer) if is_experts(layer) else ("weight",))]
+
+
 def features_of(linear: Any) -> tuple[int, int]:
-    """How many it reads, and how many it writes."""
+    """How many it reads, and how many it writes. Of experts, those of their second projection."""
+    if is_experts(linear):
+        rows, columns = getattr(getattr(linear, "down_proj", None), "shape", (0, 0))[-2:]  # any other layout is skipped
+        return (rows, columns) if linear.is_transposed else (columns, rows)
     return tuple(linear.weight.shape) if is_conv1d(linear) else (linear.in_features, linear.out_features)
 
 
@@ -64,18 +77,33 @@ def activation_of(module: Any) -> str | None:
     """Which of gpuopt's activations the module computes, if any."""
     if type(module) in (nn.GELU, GELU):
         return APPROXIMATIONS.get(module.approximate)
+    if module is nn.functional.silu:
+        return "silu"
     if type(module) in (nn.SiLU, nn.ReLU):
         return "silu" if type(module) is nn.SiLU else "relu"
     return ACTIVATIONS.get(transformers_name(module) or "")
 
 
-def find_linears(model: nn.Module) -> Linears:
-    """Every Linear in the order of registration, with all the names that it is registered under."""
+def _find(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> Linears:
     found: Linears = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if _is_linear(module):
+        if is_wanted(module):
             found.setdefault(module, []).append(name)
     return found
+
+
+def find_linears(model: nn.Module) -> Linears:
+    """Every Linear in the order of registration, with all the names that it is registered under."""
+    return _find(model, _is_linear)
+
+
+def find_layers(model: nn.Module) -> Linears:
+    """Likewise, with the experts."""
+    return _find(model, lambda module: _is_linear(module) or is_experts(module))
+
+
+def experts_in(model: nn.Module) -> tuple[str, ...]:
+    return tuple(names[0] for names in _find(model, is_experts).values())
 
 
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
@@ -104,16 +132,46 @@ def guess_heads(model: nn.Module, candidates: list[Any]) -> tuple[list[Any], boo
     return (tied, False) if tied or len(candidates) < 2 else (candidates[-1:], True)
 
 
-def _is_ordinary(linear: Any) -> bool:
-    """Whether the layer's forward will see a plain weight or a DTensor. FSDP gathers its shards into one first."""
-    plain = type(linear.weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(linear.weight)
-    return plain or is_fsdp_managed(linear)
+def _weight_problem(layer: Any) -> str | None:
+    """None if the layer's forward will see plain floats or a DTensor. FSDP gathers its shards into one first."""
+    for weight in weights_of(layer):
+        if not (
+            type(weight) in (nn.Parameter, torch.Tensor, FakeTensor) or is_dtensor(weight) or is_fsdp_managed(layer)
+        ):
+            return f"its weight is a tensor subclass ({type(weight).__name__})"
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"its weight is {weight.dtype}"
+    return None
+
+
+def experts_problem(experts: Any) -> str | None:
+    """Why gpuopt's node cannot stand in for these experts of transformers, or None if it can."""
+    if hf.experts_interface(experts) is None:
+        return f"a subclass with its own behaviour ({type(experts).__name__})"
+    if has_foreign_forward(experts) and not hf.has_parallel_forward(experts):
+        return REPLACED
+    if not all(isinstance(weight, torch.Tensor) and weight.dim() == 3 for weight in weights_of(experts)):
+        return f"experts in a layout that is not covered: {' and '.join(weight_names(experts))} are not both 3-D"
+    if any(is_dtensor(weight) for weight in weights_of(experts)) and not (
+        is_fsdp_managed(experts) or hf.has_parallel_forward(experts)
+    ):
+        return "its weights are DTensors, and transformers has not wrapped its forward"
+    return _weight_problem(experts)
+
+
+def is_converted(layer: nn.Module) -> bool:
+    """Whether it has been given a recipe or is ternary. Frozen experts are weight-only until they have one."""
+    return isinstance(layer, Quantized | Ternary) or (isinstance(layer, Experts) and "_recipe" in vars(layer))
 
 
 def skip_reason(linear: Any, names: list[str]) -> str | None:
-    """Why this Linear cannot be converted, or None if it can."""
-    if isinstance(linear, FrozenLinear):
-        return "already frozen" + " and converted" * isinstance(linear, Quantized)
+    """Why this layer cannot be converted, or None if it can."""
+    if isinstance(linear, Frozen):
+        return "already frozen" + " and converted" * is_converted(linear)
+    if isinstance(linear, Experts):
+        return "already converted experts (assign to their recipe, or revert the model first)"
+    if is_experts(linear):
+        return experts_problem(linear)
     if isinstance(linear, Quantized):
         return "already an MXLinear (assign to its recipe, or revert the model first)"
     if isinstance(linear, Ternary):
@@ -124,13 +182,7 @@ def skip_reason(linear: Any, names: list[str]) -> str | None:
         return f"a subclass with its own behaviour ({type(linear).__name__})"
     if has_foreign_forward(linear):
         return REPLACED
-    if not _is_ordinary(linear):
-        return f"its weight is a tensor subclass ({type(linear.weight).__name__})"
-    if linear.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {linear.weight.dtype}"
-    if is_adapter(names):
-        return "a LoRA adapter"
-    return None
+    return _weight_problem(linear) or ("a LoRA adapter" if is_adapter(names) else None)
 
 
 def match_patterns(

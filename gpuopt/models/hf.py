@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.observers import child_of, has_own_forward, is_bound, plain_class
 
 # Siblings that vLLM joins into one matrix.
@@ -41,6 +41,30 @@ def is_pretrained(module: nn.Module) -> bool:
 
 def is_conv1d(module: nn.Module) -> bool:
     return any(base.__name__ == "Conv1D" and base.__module__.startswith("transformers.") for base in type(module).mro())
+
+
+def experts_interface(module: nn.Module) -> Any:
+    """The `ExpertsInterface` in which the module's forward looks its implementation up, if it does."""
+    if not hasattr(module, "is_transposed") or not inspect.isfunction(forward := plain_class(module).forward):
+        return None
+    cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+    return cells["experts_interface"].cell_contents if "experts_interface" in cells else None
+
+
+def has_experts_flags(module: nn.Module) -> bool:
+    """Whether its class, or one above it, is on an `ExpertsInterface`."""
+    return all(flag in vars(module) for flag in ("has_gate", "has_bias", "is_transposed", "config"))
+
+
+def has_default_gate(experts: Any) -> bool:
+    return getattr(experts._apply_gate, "__name__", None) == "_default_apply_gate"
+
+
+def has_parallel_forward(module: nn.Module) -> bool:
+    """Whether expert or tensor parallelism has wrapped its forward."""
+    return getattr(vars(module).get("forward"), "__module__", "").startswith(
+        ("transformers.distributed", "transformers.integrations.tensor_parallel")
+    )
 
 
 def declared_heads(module: nn.Module) -> set[nn.Module]:
@@ -154,7 +178,7 @@ def _warn_of_save_pretrained(model: nn.Module, *_: Any) -> None:
     """It does not raise, since a Trainer's checkpoints come this way, and those do load into a frozen model."""
     caller = sys._getframe(2)  # of `state_dict`
     is_saving = caller.f_code.co_name == "save_pretrained" and caller.f_globals["__name__"].startswith("transformers.")
-    if is_saving and any(isinstance(module, FrozenLinear) for module in model.modules()):
+    if is_saving and any(isinstance(module, Frozen) for module in model.modules()):
         warnings.warn(
             "save_pretrained writes a frozen model's packed weights as they are, and from_pretrained would put random "
             "weights in their place. Use gpuopt.export or gpuopt.save",

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen
 from gpuopt.runtime import compat
 
 
@@ -17,7 +17,7 @@ class Report:
 
     Attributes:
         converted: Each converted layer's path on its present device, or its frozen format, by qualified name.
-        skipped: The reason why each other Linear was left alone, by qualified name.
+        skipped: The reason why each other layer was left alone, by qualified name.
         heads: The qualified names of the output heads: one for most models.
         converted_parameters: Elements in the converted layers' parameters.
         total_parameters: Elements in all the model's parameters.
@@ -26,6 +26,7 @@ class Report:
         too_small: The converted layers that are too narrow to run faster than in bfloat16 at any token count.
         head_is_guess: Nothing was recorded or declared, so the last Linear was taken for the head.
         left_alone: What each large weight that is not a Linear's is, by qualified name.
+        experts: The names in `converted` and `skipped` that hold experts. The others are Linears.
         slowdowns: What the installed releases of PyTorch and Triton cost in speed on a GPU, if anything.
     """
 
@@ -39,6 +40,7 @@ class Report:
     too_small: tuple[str, ...] = ()
     head_is_guess: bool = False
     left_alone: dict[str, str] = field(default_factory=dict)
+    experts: tuple[str, ...] = ()
     slowdowns: tuple[str, ...] = field(default_factory=compat.slowdowns)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -47,8 +49,11 @@ class Report:
 
     def __repr__(self) -> str:
         share = self.converted_parameters / max(self.total_parameters, 1)
-        count = f"{len(self.converted)} of {len(self.converted) + len(self.skipped)}"
-        lines = [f"Converted {count} Linear layers, holding {share:.1%} of the parameters."]
+        experts = sum(name in self.converted for name in self.experts)
+        linears = len(self.converted) + len(self.skipped) - len(self.experts)
+        count = f"{len(self.converted) - experts} of {linears} Linear layers"
+        count += f" and {experts} of {len(self.experts)} layers of experts" * bool(self.experts)
+        lines = [f"Converted {count}, holding {share:.1%} of the parameters."]
         lines += summarize(self.converted, "converted, ") + summarize(self.skipped, "skipped, ")
         lines += summarize(self.fused, "fused, ") + summarize(self.unfused, "not fused, ")
         lines += summarize(dict.fromkeys(self.too_small, "too small to gain speed"))
@@ -60,7 +65,7 @@ class Report:
 
 def count_parameters(module: nn.Module) -> int:
     """Frozen weights count too."""
-    frozen = sum(each.in_features * each.out_features for each in module.modules() if isinstance(each, FrozenLinear))
+    frozen = sum(each._count_weights() for each in module.modules() if isinstance(each, Frozen))
     return frozen + sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 

@@ -66,8 +66,10 @@ class Experts(WithRecipe):
 
     def _path(self) -> str:
         device = describe(self._device())
-        is_slow = device.has_kernels and not (quantizes_none(self.recipe) or has_grouped_kernels(device, self.recipe))
-        return super()._path() + ", one expert at a time (slow: 'mxfp8-local' has grouped kernels)" * is_slow
+        if has_grouped_kernels(device, self.recipe):
+            return f"local ({'FP8' if device.has_fp8 else 'bf16'} tensor cores), grouped"
+        is_slow = device.has_kernels and not quantizes_none(self.recipe)
+        return super()._path() + ", one expert at a time, which is slow ('mxfp8' is grouped)" * is_slow
 
 
 class MXExperts(Experts):

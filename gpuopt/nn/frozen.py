@@ -19,7 +19,52 @@ from gpuopt.runtime.checks import check_dequantized_dtype
 Tensor = torch.Tensor
 
 
-class FrozenLinear(nn.Linear):
+class Frozen(nn.Module):
+    """A layer that holds its weights only as packed integer buffers."""
+
+    format: str
+    _dtype: torch.dtype  # that the weights would have by now
+    _decoded: tuple[str, ...]  # the attributes that stand for them
+
+    def _codes(self) -> Tensor:
+        """Of one of its weights."""
+        raise NotImplementedError
+
+    def _count_weights(self) -> int:
+        raise NotImplementedError
+
+    def _read_only(self, shape: tuple[int, ...], decode: Callable[[torch.dtype], Tensor]) -> Tensor:
+        """For code that asks a weight its dtype or device, or multiplies by it. Each use decodes it anew."""
+        if torch.compiler.is_compiling():
+            return decode(self._dtype)
+        like = torch.empty(shape, dtype=self._dtype, device="meta")
+        return ReadOnly(like, self._codes().device, lambda: decode(like.dtype))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._decoded:
+            raise RuntimeError(REFUSAL)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_integers(tensor: Tensor) -> Tensor:
+            result = fn(tensor)  # `Module.type` casts them too
+            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
+
+        dtype = fn(self._codes().new_empty(0, dtype=self._dtype)).dtype
+        super()._apply(keep_integers, recurse)
+        self._dtype = dtype
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Kernels read a part's bytes whatever its dtype, so one that a cast has spoiled must not get in."""
+        for name, part in self.named_buffers(recurse=False):
+            given = state_dict.get(prefix + name)
+            if isinstance(given, Tensor) and given.dtype != part.dtype and not part.is_floating_point():
+                raise TypeError(f"{prefix}{name} must be {part.dtype}, as a frozen layer saved it; got {given.dtype}")
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+class FrozenLinear(Frozen, nn.Linear):
     """An `nn.Linear` that holds its weight only as packed integer buffers, named as in `Packed`.
 
     Attributes:
@@ -27,16 +72,21 @@ class FrozenLinear(nn.Linear):
         rounds_tokens: Whether it rounds its input to 8 bits, as the `BitLinear` that it was did.
     """
 
-    format: str
     rounds_tokens: bool
-    _dtype: torch.dtype  # that the weight would have by now
     _was_conv1d: bool
+    _decoded = ("weight",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a frozen Linear cannot be built; make one from an nn.Linear with gpuopt.freeze or gpuopt.load")
 
     def _parts(self) -> list[Tensor | None]:
         return [self._buffers.get(name) for name in Packed._fields]
+
+    def _codes(self) -> Tensor:
+        return Packed._make(self._parts()).codes
+
+    def _count_weights(self) -> int:
+        return self.in_features * self.out_features
 
     def forward(self, input: Tensor) -> Tensor:
         shape = self.out_features, self.in_features
@@ -49,34 +99,7 @@ class FrozenLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """For code that asks a Linear its dtype or device, or multiplies by its weight. Each use decodes it anew."""
-        if torch.compiler.is_compiling():
-            return self.dequantize(self._dtype)
-        like = torch.empty(self.out_features, self.in_features, dtype=self._dtype, device="meta")
-        return ReadOnly(like, Packed._make(self._parts()).codes.device, lambda: self.dequantize(like.dtype))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise RuntimeError(REFUSAL)
-        super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_integers(tensor: Tensor) -> Tensor:
-            result = fn(tensor)  # `Module.type` casts them too
-            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
-
-        dtype = fn(Packed._make(self._parts()).codes.new_empty(0, dtype=self._dtype)).dtype
-        super()._apply(keep_integers, recurse)
-        self._dtype = dtype
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Kernels read a part's bytes whatever its dtype, so one that a cast has spoiled must not get in."""
-        for name, part in self.named_buffers(recurse=False):
-            given = state_dict.get(prefix + name)
-            if isinstance(given, Tensor) and given.dtype != part.dtype:
-                raise TypeError(f"{prefix}{name} must be {part.dtype}, as a frozen Linear saved it; got {given.dtype}")
-        super()._load_from_state_dict(state_dict, prefix, *others)
+        return self._read_only((self.out_features, self.in_features), self.dequantize)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}" + (", 8-bit tokens" if self.rounds_tokens else "")

@@ -59,11 +59,18 @@ class Plan:
         allocations = self._place(outputs)
 
         slots = {(slot, 0): slot for slot in range(len(inputs) + len(allocations))}
+        self._within_inputs: list[
+            tuple[int, int, int]
+        ] = []  # the slot of each address in an input, its own, the offset
 
         def slot_of(buffer: Buffer) -> int:
             home, offset = self._homes[buffer.memory]
             if (place := (home, offset + buffer.offset)) not in slots:
-                allocations[home].parts.append((slots.setdefault(place, len(slots)), place[1]))
+                slots[place] = len(slots)
+                if home in allocations:
+                    allocations[home].parts.append((slots[place], place[1]))
+                else:
+                    self._within_inputs.append((slots[place], *place))
             return slots[place]
 
         for index, step in enumerate(self._steps):
@@ -117,6 +124,8 @@ class Plan:
                 return self.run(tensors, addresses, later, steps)
         stream = None if self._gpu is None else compat.direct_stream(self._gpu)
         allocate, steps = self._allocate if stream is None else compat.empty_on_gpu, steps or iter(self._steps)
+        for part, slot, offset in self._within_inputs:
+            addresses[part] = addresses[slot] + offset
         for allocations, action, arguments, pick, frees in steps:
             for slot, shape, strides, dtype, parts in allocations:
                 tensors[slot] = allocate(shape, strides, dtype)

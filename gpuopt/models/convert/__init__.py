@@ -7,9 +7,10 @@ from torch import nn
 
 from gpuopt.models import discover, hf
 from gpuopt.models.convert import choose
-from gpuopt.models.convert.break_even import layers_that_lose
+from gpuopt.models.convert.break_even import leave_what_loses
 from gpuopt.models.convert.describe import Notes, make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
+from gpuopt.models.convert.experts import convert_experts
 from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
 from gpuopt.models.convert.lora import fuse_adapter, fuse_later_adapters
 from gpuopt.models.convert.loss import HeadPatch, find_losses, fuse_loss
@@ -18,9 +19,9 @@ from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpo
 from gpuopt.models.report import Report, summarize
 from gpuopt.models.trace.inputs import given_inputs
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
-from gpuopt.nn.bit import BitLinear, Ternary
-from gpuopt.nn.frozen import FrozenLinear, MXFrozenLinear
-from gpuopt.nn.linear import MXLinear, Quantized
+from gpuopt.nn.bit import BitLinear
+from gpuopt.nn.frozen import Frozen, FrozenLinear, MXFrozenLinear
+from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import AUTO, BF16, BITNET, HIGH_PRECISION, Recipe, get_recipe
 from gpuopt.runtime.checks import check_flag
 
@@ -46,6 +47,7 @@ def convert(
     Each module stays the same object, so its Parameters, ties, hooks and mode are kept, and an optimizer built
     earlier goes on working. If this raises, the model is unchanged.
 
+    Transformers' experts run as an `MXExperts` does, and count as one layer. Their routers stay as they are.
     A frozen layer keeps its packed weight, and its input and output gradient are quantized as the recipe says.
     PEFT's LoRA adapters join their layers' nodes, whether they are added before this call or after it.
 
@@ -86,20 +88,21 @@ def convert(
         {BITNET: None, BF16: HIGH_PRECISION, AUTO: Recipe()}[name] if name else get_recipe(recipe, (BITNET, BF16, AUTO))
     )
     inputs, linears = given_inputs(example_inputs), discover.find_linears(model)
-    if not linears:
+    layers = discover.find_layers(model)
+    if not layers:
         raise ValueError(f"model has nothing to convert: there is no nn.Linear in this {type(model).__name__}")
     stacks = _stacks(model) if keep_first or keep_last or checkpoint else []
-    spared = _kept(stacks, keep_first, keep_last) | discover.match_patterns("skip", skip, model, linears)
+    spared = _kept(stacks, keep_first, keep_last) | discover.match_patterns("skip", skip, model, layers)
     if scaled is None:
-        spared = _tensor_parallel(linears) | spared
+        spared = _not_ternary(layers) | spared
     roles = find_roles(model, linears, inputs, head)
     unwanted = {
         layer: f"narrower than min_features={min_features}"
-        for layer in linears
+        for layer in layers
         if min(discover.features_of(layer)) < min_features
     }
-    unwanted |= sensitive_layers(model, linears, roles, include, include_head, "converts") | spared
-    chosen, skipped = _choose(linears, unwanted, (scaled, HIGH_PRECISION) if name == AUTO else (scaled,))
+    unwanted |= sensitive_layers(model, layers, roles, include, include_head, "converts") | spared
+    chosen, skipped = _choose(layers, unwanted, (scaled, HIGH_PRECISION) if name == AUTO else (scaled,))
     losses = find_losses(model, inputs, roles.heads) if fused_loss else {}
     others = {name: module for name, module in model.named_modules() if fuse and module not in spared}
     layer_patches, unfused = choose.choose_layer_patches(others, set(chosen))
@@ -119,9 +122,9 @@ def convert(
         fuse_later_adapters()
         for module in others.values():
             fuse_adapter(module)
-        unfused |= choose.patch_fused_modules(model, others, set(chosen), inputs)
-    for layer in layers_that_lose(model, chosen) if name == AUTO else ():
-        layer.recipe = HIGH_PRECISION
+        unfused |= choose.patch_fused_modules(model, others, linears.keys() & chosen, inputs)
+    if name == AUTO:
+        leave_what_loses(model, chosen)
     choose.leave_to_the_compiler(model)
     disable_encoder_fast_paths(model)
     for block in blocks:
@@ -131,11 +134,11 @@ def convert(
     )
     if model not in linears:  # whose pickle names no more than MXLinear and Recipe
         vars(model)[NOTES] = tuple(notes)
-    return make_report(model, {linears[layer][0]: layer for layer in chosen}, notes)
+    return make_report(model, {layers[layer][0]: layer for layer in chosen}, notes)
 
 
 def _skip_reason(layer: Any, names: list[str], recipe: Recipe | None) -> str | None:
-    if recipe is None or discover.own_class(layer) is not FrozenLinear:
+    if recipe is None or not isinstance(layer, Frozen) or discover.is_converted(layer):
         return discover.skip_reason(layer, names)
     return discover.REPLACED if hf.has_foreign_forward(layer) else None
 
@@ -145,7 +148,7 @@ def _choose(
 ) -> tuple[list[Any], dict[str, str]]:
     """The layers to convert, and why each other is skipped. With none left, those that an equal call has converted."""
     reasons = {layer: _skip_reason(layer, names, recipes[0]) or unwanted.get(layer) for layer, names in linears.items()}
-    earlier = [layer for layer in linears if isinstance(layer, Quantized | Ternary) and layer not in unwanted]
+    earlier = [layer for layer in linears if discover.is_converted(layer) and layer not in unwanted]
     if all(reasons.values()) and all(getattr(layer, "_recipe", None) in recipes for layer in earlier):
         reasons |= dict.fromkeys(earlier)
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
@@ -156,7 +159,7 @@ def _choose(
 
 def _change(layer: Any, recipe: Recipe | None) -> None:
     """With no recipe, the layer becomes ternary."""
-    if isinstance(layer, Quantized | Ternary):
+    if discover.is_converted(layer):
         if recipe is not None and layer.recipe != recipe:  # "auto" chooses again
             layer.recipe = recipe
         return
@@ -165,7 +168,9 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
     if recipe is None:
         patch(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DPatch)
         return
-    if isinstance(layer, FrozenLinear):
+    if discover.is_experts(layer):
+        convert_experts(layer, recipe)
+    elif isinstance(layer, FrozenLinear):
         patch(layer, MXFrozenLinear, _recipe=recipe)
     elif isinstance(layer, nn.Linear):
         set_class(layer, MXLinear)
@@ -174,12 +179,10 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
     layer.recipe = recipe
 
 
-def _tensor_parallel(linears: discover.Linears) -> dict[nn.Module, str]:
-    return {
-        linear: "its weight is a DTensor, which a BitLinear does not take"
-        for linear in linears
-        if discover.is_tensor_parallel(linear)
-    }
+def _not_ternary(layers: discover.Linears) -> dict[nn.Module, str]:
+    sharded = filter(discover.is_tensor_parallel, layers)
+    reasons = dict.fromkeys(sharded, "its weight is a DTensor, which a BitLinear does not take")
+    return reasons | dict.fromkeys(filter(discover.is_experts, layers), "experts, which have no ternary form")
 
 
 def _stacks(model: nn.Module) -> list[list[nn.Module]]:

@@ -6,19 +6,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuopt.models.convert.experts import ExpertsPatch
 from gpuopt.models.convert.lora import base_of
 from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
-from gpuopt.models.discover import features_of
+from gpuopt.models.discover import features_of, is_experts
+from gpuopt.nn.frozen import Frozen
+from gpuopt.quant.recipe import HIGH_PRECISION
 from gpuopt.runtime.device import describe
 
 # The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
 # Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
 _BREAK_EVEN_WIDTH = 1600
+# An expert's weights are cast however few its tokens are. With fewer than these on average, that costs more than it gains.
+_BREAK_EVEN_TOKENS = 256
 
 
 def too_small(nodes: Iterable[Node], layers: Collection[Any], *, whole: bool) -> set[Any]:
     """With `whole`, an MLP's last layer goes with its first."""
-    sizes = {layer: features_of(layer) for layer in layers}
+    sizes = {layer: features_of(layer) for layer in layers if not is_experts(layer)}
     for node in nodes:
         if node.obstacle is None:
             readers = list(map(base_of, node.readers))
@@ -27,10 +32,14 @@ def too_small(nodes: Iterable[Node], layers: Collection[Any], *, whole: bool) ->
     return {layer for layer, (m, n) in sizes.items() if 2 * m * n <= _BREAK_EVEN_WIDTH * (m + n)}
 
 
-def layers_that_lose(model: nn.Module, layers: Collection[Any]) -> list[Any]:
-    """Those that MXFP8 would slow down."""
+def leave_what_loses(model: nn.Module, layers: Collection[Any]) -> None:
+    """Put those that MXFP8 would slow down in high precision. Experts decide on each call, by their tokens."""
     small = too_small(find_nodes(model, find_fusions(model)), layers, whole=True)
-    return [layer for layer in layers if layer in small or not _has_fp8(layer.weight.device)]
+    for layer in layers:
+        if layer in small or not _has_fp8(layer._device()):
+            layer.recipe = HIGH_PRECISION
+        elif isinstance(layer, ExpertsPatch) and not isinstance(layer, Frozen):
+            layer._least_tokens = _BREAK_EVEN_TOKENS
 
 
 def _has_fp8(device: torch.device) -> bool:

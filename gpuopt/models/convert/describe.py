@@ -13,7 +13,7 @@ from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.convert.patching import NOTES, UNDO
 from gpuopt.models.report import Report, count_parameters
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import FusableNorm
@@ -49,13 +49,12 @@ def _described(node: Node) -> str | None:
 
 
 def _left_alone(model: nn.Module) -> dict[str, str]:
-    linears, groups = discover.find_linears(model), dict[tuple[str, ...], list[tuple[str, int, str]]]()
+    linears, groups = discover.find_layers(model), dict[tuple[str, ...], list[tuple[str, int, str]]]()
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         if owner not in linears and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
-            kind = (
-                "an embedding" if isinstance(owner, nn.Embedding) else f"not a Linear's weight ({type(owner).__name__})"
-            )
+            kind = "experts in a layout that is not covered" if "experts" in name else "not a Linear's weight"
+            kind = "an embedding" if isinstance(owner, nn.Embedding) else f"{kind} ({type(owner).__name__})"
             key = tuple(part for part in name.split(".") if not part.isdecimal())
             groups.setdefault(key, []).append((name, parameter.numel(), kind))
     least = _LARGE * count_parameters(model)
@@ -83,8 +82,8 @@ def _idle_blocks(model: nn.Module, named: Collection[str], skipped: dict[str, st
 
 
 def _outcome(layer: Any) -> str:
-    frozen = [f"frozen to {layer.format}"] if isinstance(layer, FrozenLinear) else []
-    return ", ".join(frozen + ([layer._path()] if isinstance(layer, Quantized | Ternary) else []))
+    frozen = [f"frozen to {layer.format}"] if isinstance(layer, Frozen) else []
+    return ", ".join(frozen + ([layer._path()] if discover.is_converted(layer) else []))
 
 
 def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Report:
@@ -126,13 +125,14 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
         too_small=tuple(name for name, layer in converted.items() if layer in small),
         head_is_guess=notes.head_is_guess,
         left_alone=_left_alone(model),
+        experts=discover.experts_in(model),
     )
 
 
 def report(model: nn.Module) -> Report:
     """What is converted and fused in the model now, and why the rest is not. Nothing is changed."""
     discover.check_model(model)
-    linears, skipped, unfused = discover.find_linears(model), dict[str, str](), dict[str, str]()
+    linears, skipped, unfused = discover.find_layers(model), dict[str, str](), dict[str, str]()
     heads, is_guess, fuses = [], False, False
     for prefix, module in model.named_modules():
         if NOTES in vars(module):
@@ -142,7 +142,7 @@ def report(model: nn.Module) -> Report:
             heads += [start + name for name in notes.heads]
             is_guess, fuses = is_guess or notes.head_is_guess, fuses or notes.fuses
     changed = {
-        names[0]: layer for layer, names in linears.items() if isinstance(layer, Quantized | Ternary | FrozenLinear)
+        names[0]: layer for layer, names in linears.items() if discover.is_converted(layer) or isinstance(layer, Frozen)
     }
     reasons = {
         names[0]: discover.skip_reason(layer, names) or skipped.get(names[0], "not converted")

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from gpuopt.models.discover import check_model, own_class
-from gpuopt.nn.linear import MXLinear, Quantized
+from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.observers import HARMLESS, Patched, is_bound
+from gpuopt.nn.recipe import WithRecipe
 
 UNDO = "_gpuopt_undo"  # on a changed module: functions of it, the last first. They are pickled with it
 NOTES = "_gpuopt_notes"  # on a converted model: what `report` cannot tell from its modules
@@ -123,7 +124,7 @@ def revert(model: nn.Module) -> None:
         for name in (NOTES, HARMLESS, UNFUSED):
             vars(module).pop(name, None)
     for module in changed:
-        if isinstance(module, Quantized):
+        if isinstance(module, WithRecipe):
             module._drop_copies()
         for undo in vars(module).pop(UNDO, ()):
             undo(module)

@@ -18,7 +18,8 @@ from torch import nn
 
 from gpuopt.models import hf
 from gpuopt.models.discover import own_class
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.experts import Experts
+from gpuopt.nn.frozen import Frozen
 from gpuopt.nn.observers import child_of
 from gpuopt.runtime import compat
 
@@ -122,7 +123,7 @@ class Twin:
         nn.Module.__init__(twin)
         skipped = {name for name in vars(twin) if "hook" in name}.union(_DROPPED)
         vars(twin).update({name: self.of(value) for name, value in vars(module).items() if name not in skipped})
-        if isinstance(module, FrozenLinear):  # whose integers are weights
+        if isinstance(module, Frozen):  # whose integers are weights
             twin._buffers = {name: part if part is None else part.to("meta") for name, part in twin._buffers.items()}
         hf.stop_checkpointing(twin)
         compat.replace_call(twin, partial(self._called, module, twin))
@@ -130,7 +131,10 @@ class Twin:
 
     def _called(self, module: nn.Module, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What a forward has computed from kept values is on the CPU, where a layer's weights are not."""
-        moved = [x.to("meta") if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
+        takes_choices = isinstance(module, Experts)
+        moved = [
+            x.to("meta") if isinstance(x, Tensor) and (x.is_floating_point() or takes_choices) else x for x in args
+        ]
         return self.call(module, twin.forward, tuple(moved), kwargs)
 
     def run(self, module: nn.Module, inputs: Inputs) -> tuple[list[Any], str | None]:

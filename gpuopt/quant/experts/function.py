@@ -54,8 +54,8 @@ def mx_grouped_linear(
         offsets: [groups], int32 or int64, on x's device: the row at which each group ends, as for `F.grouped_mm`.
             Rows after the last end give zeros, and get no gradient.
         bias: [groups, out_features], added in float32.
-        recipe: As for `mx_linear`. "mxfp8" on Hopper and Ada, and "mxfp8-local" on any card with FP8, never wait for
-            the device. Others read the offsets on the host, and take one group at a time.
+        recipe: As for `mx_linear`. On a GPU, "mxfp8" is "mxfp8-local", which never waits for the device. The others
+            read the offsets on the host, and take one group at a time.
     """
     refuse_transforms("mx_grouped_linear")
     recipe, stack = get_recipe(recipe), Stack("weights", weights, bias)
@@ -160,7 +160,7 @@ def run_experts(
     if isinstance(kind, str) and is_one_node(activation, first.bias is not None, finish is not None):
         whole = summing._replace(gathers=True, activation=kind, gated=activation.gated)
         return _node(whole, {"x": x, **rows, "gains": gains}, first, second)
-    hidden = _activated(_node(spec._replace(gathers=True), {"x": x, **rows}, first), activation)
+    hidden = activated(_node(spec._replace(gathers=True), {"x": x, **rows}, first), activation)
     if finish is not None:
         numbers = experts_of(rows["ends"], order.shape[0])
         outputs = finish(_node(spec, {"x": hidden, **rows}, second), numbers.clamp(max=experts - 1))
@@ -173,7 +173,7 @@ def run_experts(
     return y + (shares.sum(1).to(second.bias.dtype) @ second.bias).to(y.dtype)
 
 
-def _activated(both: Tensor, activation: Activation) -> Tensor:
+def activated(both: Tensor, activation: Activation) -> Tensor:
     kind, gated = activation
     if not isinstance(kind, str):
         return kind(both)

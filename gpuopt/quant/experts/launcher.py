@@ -35,8 +35,8 @@ _CLEAR = Tile(64, 128, warps=4)
 
 @functools.cache
 def _encodings(device: Device, recipe: Recipe) -> dict[str, Encoding]:
-    stages = zip(Encodings._fields, choose_encodings(device, recipe), strict=True)
-    return {name: replace(each.cast, sliced=True) for name, each in stages if each.cast is not None}
+    stages = zip(Encodings._fields, choose_encodings(device, replace(recipe, folded="local")), strict=True)
+    return {name: replace(each.stored, sliced=True) for name, each in stages if each.stored is not None}
 
 
 def _cast_weight(

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.quant.dispatch import Path, choose_path
 from gpuopt.quant.experts import reference
 from gpuopt.quant.experts.frozen import decode
 from gpuopt.quant.experts.spec import Spec, allocate_backward, allocate_forward, shapes_of
@@ -26,13 +25,11 @@ Tensor = torch.Tensor
 _backend = backend_of(__package__)
 
 
-@functools.cache
 def has_grouped_kernels(device: Device, recipe: Recipe) -> bool:
-    """Whether every product is of MXFP8 in local arithmetic, on FP8 tensor cores."""
+    """They take MXFP8 in local arithmetic. A recipe that leaves the arithmetic open gets that on every card."""
     pairs = [getattr(recipe, product) for product in PRODUCTS]
-    if not all(pair is not None and FORMATS[pair[1]].is_mxfp8 for pair in pairs):
-        return False
-    return all(choose_path(device, recipe, pair) == Path("local", "FP8", decoded=False) for pair in pairs)
+    is_mxfp8 = all(pair is not None and all(FORMATS[name].is_mxfp8 for name in pair) for pair in pairs)
+    return device.has_kernels and is_mxfp8 and recipe.folded in (None, "local")
 
 
 def backend(device: Device, recipe: Recipe, features: Sequence[Sequence[int]]) -> Any:

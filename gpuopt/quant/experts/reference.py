@@ -45,7 +45,7 @@ class _Products:
         """The number and the rows of each expert that has any."""
         if self.ends.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                "recipe must have grouped kernels for experts to be captured in a CUDA graph, as 'mxfp8-local' has; "
+                "recipe must have grouped kernels for experts to be captured in a CUDA graph, as 'mxfp8' has; "
                 "got one that reads the groups' sizes on the host"
             )
         bounds = pairwise([0, *self.ends.tolist()])
