@@ -11,7 +11,7 @@ import torch
 import torch._inductor.config
 
 import gpuopt
-from benchmarks import attention, bitnet, convergence, fits, frozen, kernels, linear, loss, model, rows, tiled
+from benchmarks import attention, bitnet, convergence, experts, fits, frozen, kernels, linear, loss, model, rows, tiled
 from benchmarks.jobs import JOBS
 from benchmarks.layers import HAS_TORCHAO
 from benchmarks.measure import Row, markdown
@@ -29,6 +29,9 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
         model.llama_fusions,
         model.small_llama,
         convergence.convergence,
+        convergence.mixture_convergence,
+        experts.experts,
+        experts.experts_break_even,
         loss.loss,
         linear.host,
         linear.linear,

@@ -40,7 +40,7 @@ def _layer(shape: Shape) -> torch.nn.Module:
 
 
 def route(tokens: int, shape: Shape, skew: float) -> tuple[Tensor, Tensor]:
-    """Random choices. The experts' shares fall as a power of their rank, until the busiest has `skew` times the mean."""
+    """Random choices. Shares fall as a power of an expert's rank, so that the busiest has `skew` times the mean."""
     noise, ranks = torch.randn(tokens, shape.experts, device="cuda"), torch.randperm(shape.experts, device="cuda") + 1
     for power in range(400):
         weights, choices = (noise - power / 100 * ranks.log()).topk(shape.top_k)
@@ -55,7 +55,7 @@ def _liger(layer: torch.nn.Module, x: Tensor, choices: Tensor, weights: Tensor) 
     return LigerFusedMoEFunction.apply(x, layer.gate_up_proj, layer.down_proj, choices.int(), weights)
 
 
-def steps(shape: Shape, tokens: int, skew: float = 1.0, liger: bool = HAS_LIGER) -> dict[str, Work]:
+def steps(shape: Shape, tokens: int, skew: float = 1.0, liger: bool = False) -> dict[str, Work]:
     """Each contender's forward + backward, checked against the first's."""
     torch.compiler.reset()
     base, x, dy = _layer(shape), random_matrix(tokens, shape.features), random_matrix(tokens, shape.features)
@@ -84,9 +84,12 @@ def steps(shape: Shape, tokens: int, skew: float = 1.0, liger: bool = HAS_LIGER)
 
 
 def experts() -> Iterator[Row]:
-    """16384 tokens, in wall-clock time. A shape is features x hidden features x experts x choices."""
+    """16384 tokens, in wall-clock time. A shape is features x hidden features x experts x choices.
+
+    Liger-Kernel autotunes for minutes, so it runs on the first shape alone.
+    """
     for shape, skew in ((QWEN3, 1), (QWEN3, 8), (MIXTRAL, 1)) if HAS_TRANSFORMERS else ():
-        works = steps(shape, 16384, skew)
+        works = steps(shape, 16384, skew, HAS_LIGER and shape == QWEN3)
         seconds = wall_seconds(works)
         for name, found in seconds.items():
             speed = {"ms": round(found * 1e3, 2), f"x {BASELINE}": round(seconds[BASELINE] / found, 2)}
@@ -99,6 +102,6 @@ def experts_break_even() -> Iterator[Row]:
     for shape in SWEPT if HAS_TRANSFORMERS else ():
         row: Row = {"shape": label(shape)}
         for each in (64, 128, 256, 512, 2048):
-            seconds = wall_seconds(steps(shape, each * shape.experts // shape.top_k, liger=False), 0.05)
+            seconds = wall_seconds(steps(shape, each * shape.experts // shape.top_k), 0.05)
             row[str(each)] = round(seconds[BASELINE] / seconds["gpuopt"], 2)
         yield row

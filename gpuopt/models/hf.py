@@ -57,7 +57,7 @@ def has_experts_flags(module: nn.Module) -> bool:
 
 
 def has_default_gate(experts: Any) -> bool:
-    return getattr(experts._apply_gate, "__name__", None) == "_default_apply_gate"
+    return "_apply_gate" not in vars(experts) and type(experts)._apply_gate.__name__ == "_default_apply_gate"
 
 
 def has_parallel_forward(module: nn.Module) -> bool:

@@ -75,8 +75,8 @@ class Experts(WithRecipe):
 class MXExperts(Experts):
     """The experts of a mixture, each an `MXMLP`. A call gives each token the weighted sum of its experts' outputs.
 
-    The parameters are named and shaped as in transformers: `gate_up_proj` [experts, 2 * hidden_features, features], with
-    gate first, or ungated `up_proj`; `down_proj` [experts, features, hidden_features]; and each one's `_bias`.
+    The parameters are named and shaped as in transformers: `gate_up_proj` [experts, 2 * hidden_features, features],
+    with gate first, or ungated `up_proj`; `down_proj` [experts, features, hidden_features]; and a `_bias` of each.
 
     Args:
         activation: "silu", "gelu", "gelu-tanh" or "relu".

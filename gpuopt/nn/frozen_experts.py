@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 
 
 class FrozenExperts(Frozen, Experts):
-    """A stack's parts are buffers named after it, such as `down_proj_codes`. It is weight-only until it has a recipe."""
+    """A stack's parts are buffers named after it, such as `down_proj_codes`. With no recipe it is weight-only."""
 
     _shapes: dict[str, tuple[int, int, int]]  # of each stack: its experts, out_features and in_features
     _decoded = ("gate_up_proj", "up_proj", "down_proj")

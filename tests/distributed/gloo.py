@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.distributed import engines, llama, ops  # noqa: F401 (they fill CHECKS)
+from tests.distributed import engines, llama, mixture, ops  # noqa: F401 (they fill CHECKS)
 from tests.distributed.world import CHECKS
 
 

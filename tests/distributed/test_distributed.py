@@ -23,6 +23,7 @@ ON_ONE_GPU = {
     "compiling_keeps_the_placements_and_the_bits": {"sizes": ()},
 }
 GLOO_ONLY = {
+    "expert_parallelism_matches_one_process",
     "a_process_may_hold_nothing",
     "a_transposed_activation_and_a_norm_of_two_dimensions_work",
     "changing_a_saved_dtensor_makes_backward_raise",

@@ -17,6 +17,7 @@ CHANGES = {
     "falcon": dict(head_dim=None),
     "gemma3_text": dict(final_logit_softcapping=0.5),
     "gemma4_text": dict(global_head_dim=16, vocab_size_per_layer_input=64, hidden_size_per_layer_input=16),
+    "glm4_moe": dict(_EXPERTS, n_routed_experts=4, first_k_dense_replace=1),
     "gpt_oss": dict(num_local_experts=4, num_experts_per_tok=2),
     "gptj": dict(rotary_dim=8),
     "granite": dict(logits_scaling=3.0, residual_multiplier=0.5),
@@ -25,6 +26,9 @@ CHANGES = {
     "mixtral": dict(num_local_experts=4, output_router_logits=True),
     "opt": dict(ffn_dim=96, word_embed_proj_dim=64),
     "qwen2_moe": dict(_EXPERTS, num_experts=4, shared_expert_intermediate_size=48),
+    "qwen3_5_moe_text": dict(
+        _DELTA, **_EXPERTS, num_experts=4, shared_expert_intermediate_size=32, layer_types=["full_attention"] * 2
+    ),
     "qwen3_5_text": dict(_DELTA, layer_types=["linear_attention", "full_attention"]),
     "qwen3_moe": dict(_EXPERTS, num_experts=4, output_router_logits=True),
 }

@@ -8,14 +8,15 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpuopt.models.audit.advice import advise
+from gpuopt.models.audit.experts import ExpertsProbe
 from gpuopt.models.audit.probe import Probe
 from gpuopt.models.audit.report import AuditReport
-from gpuopt.models.discover import check_model, find_linears, is_fsdp_managed, skip_reason
+from gpuopt.models.discover import check_model, find_layers, find_linears, is_experts, is_fsdp_managed, skip_reason
 from gpuopt.models.preserve import preserved
 from gpuopt.models.trace.roles import find_roles
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.frozen import FrozenLinear
-from gpuopt.nn.linear import Quantized
+from gpuopt.nn.frozen import Frozen
+from gpuopt.nn.recipe import WithRecipe
 from gpuopt.quant.recipe import Recipe, get_recipe
 
 
@@ -45,16 +46,19 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
         if isinstance(layer, Ternary):
             raise ValueError(f"model must have no BitLinear, since audit measures block-scaled recipes; got {name!r}")
     converted: dict[nn.Module, Recipe] = {
-        layer: layer.recipe for layer in names if isinstance(layer, Quantized) and not isinstance(layer, FrozenLinear)
+        layer: layer.recipe for layer in names if isinstance(layer, WithRecipe) and not isinstance(layer, Frozen)
     }
     recipes = converted
     if asked is not None or not converted:
-        convertible = {layer for layer, aliases in linears.items() if skip_reason(layer, aliases) is None}
+        convertible = {layer for layer, aliases in find_layers(model).items() if skip_reason(layer, aliases) is None}
         recipes = {layer: asked or Recipe() for layer in names if layer in convertible or layer in converted}
     if not recipes:
         raise ValueError(f"model has nothing to audit: no layer of this {type(model).__name__} can be converted")
 
-    probes = {layer: Probe(recipe) for layer, recipe in recipes.items()}
+    probes = {
+        layer: ExpertsProbe(recipe, next(layer.parameters()).device) if is_experts(layer) else Probe(recipe)
+        for layer, recipe in recipes.items()
+    }
     _observe(model, step, probes)
     results = {layer: probe.results() for layer, probe in probes.items()}
     heads = find_roles(model, linears).heads

@@ -1,5 +1,7 @@
 """Watching a layer during a step, and measuring each product as soon as its operands exist."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +43,14 @@ class Probe:
         self.awaits_gradient = True
         # A copy, because the model may go on to write X. On the host, it takes none of a GPU's memory.
         kept = as_matrix(x.detach()).to("cpu", copy=True) if wants_dw and self.recipe.weight_grad else None
-        return _Tap.apply(y, self, kept, weight if x.requires_grad else None)
+        return Tap.apply(y, partial(self.measure_backward, weight if x.requires_grad else None), kept)
+
+    def measure_backward(self, weight: Tensor | None, dy: Tensor, x: Tensor | None) -> None:
+        self.got_gradient = True
+        if weight is not None:
+            self.measure("input_grad", dy, weight.T)
+        if x is not None:
+            self.measure("weight_grad", dy.T, x.T)
 
     def measure(self, product: str, a: Tensor, b: Tensor) -> None:
         if getattr(self.recipe, product) is not None:
@@ -49,9 +58,12 @@ class Probe:
             with torch.no_grad(), torch.autocast(a.device.type, enabled=False), without_modes():
                 self._tallies.setdefault(product, Tally(product, self.recipe)).add(a, b.to(a.device))
 
+    def _found(self) -> dict[str, ProductAudit | str]:
+        return {product: self._tallies[product].result() for product in PRODUCTS if product in self._tallies}
+
     def results(self) -> tuple[dict[str, ProductAudit], str | None]:
         """The figures of each product that has them, and what kept any other from being measured."""
-        found = {product: self._tallies[product].result() for product in PRODUCTS if product in self._tallies}
+        found = self._found()
         gaps = [f"{product} {result}" for product, result in found.items() if isinstance(result, str)]
         if not self.called:
             gaps.append("never called")
@@ -61,23 +73,18 @@ class Probe:
         return figures, ", ".join(gaps) or None
 
 
-class _Tap(torch.autograd.Function):
-    """Passes Y on and measures dY. A tensor hook would be lost if Y is a view that is then written in place."""
+class Tap(torch.autograd.Function):
+    """Passes Y on, and measures dY and X. A tensor hook would be lost if Y is a view that is then written."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, probe: Probe, x: Tensor | None, weight: Tensor | None) -> Tensor:
+    def forward(ctx: Any, y: Tensor, measure: Callable[..., None], x: Tensor | None) -> Tensor:
         ctx.save_for_backward(x)  # so that it is freed after use, and a checkpoint holds none
         ctx.set_materialize_grads(False)
-        ctx.probe, ctx.weight = probe, weight
+        ctx.measure = measure
         return y.clone()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, None, None]:
         if dy is not None:
-            (x,), matrix = ctx.saved_tensors, as_matrix(dy.detach())
-            ctx.probe.got_gradient = True
-            if ctx.weight is not None:
-                ctx.probe.measure("input_grad", matrix, ctx.weight.T)
-            if x is not None:
-                ctx.probe.measure("weight_grad", matrix.T, x.T)
-        return dy, None, None, None
+            ctx.measure(as_matrix(dy.detach()), *ctx.saved_tensors)
+        return dy, None, None

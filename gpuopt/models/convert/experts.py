@@ -64,6 +64,12 @@ class ExpertsPatch(Patch, Experts):
     def config(self) -> Any:
         return _OwnConfig(vars(self)["config"]) if "forward" in vars(self) else vars(self)["config"]
 
+    @Experts.recipe.setter  # type: ignore[attr-defined, untyped-decorator]
+    def recipe(self, recipe: str | Recipe) -> None:
+        """A recipe that is assigned holds for every call."""
+        Experts.recipe.fset(self, recipe)  # type: ignore[attr-defined]
+        self._least_tokens = 0
+
     def _register(self) -> None:
         hf.experts_interface(self)[_IMPLEMENTATION] = _implementation
 

@@ -10,10 +10,11 @@ from gpuopt.models import discover, hf
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import UNDO, set_class
 from gpuopt.models.freeze.calibrate import hessians
+from gpuopt.models.freeze.experts import experts_skip_reason, freeze_experts, pack_experts
 from gpuopt.models.report import Report, count_parameters, summarize
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
 from gpuopt.nn.bit import BitLinear, Ternary
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.observers import Patched
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
@@ -30,14 +31,15 @@ def freeze(
     include_head: bool = False,
     include: str | Iterable[str] = (),
 ) -> Report:
-    """Quantize the weights of the model's Linears and `Conv1D`s for good, in place, and drop the originals.
+    """Quantize the weights of the model's Linears, `Conv1D`s and experts for good, in place, and drop the originals.
 
     Each module stays the same object, with its bias, hooks and mode. Gradients still reach its input and its bias.
     Layers that `convert` has changed freeze too. If this raises, the model is unchanged.
 
     Args:
         model: Any module, or a single Linear.
-        format: "mxfp8", "mxfp4", "nvfp4", "fp8-128x128", "ternary", "quip-2", "quip-3" or "quip-4".
+        format: "mxfp8", "mxfp4", "nvfp4", "fp8-128x128", "ternary", "quip-2", "quip-3" or "quip-4". Experts take the
+            first four.
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
         calibration: For QuIP# alone, batches to run the model on: each a tensor, a tuple of arguments or a mapping of
             keywords. Without them, weights round to their nearest codes, which loses much more.
@@ -53,22 +55,26 @@ def freeze(
     packing = PACKINGS[format]
     if calibration is not None and not packing.is_rotated:
         raise ValueError(f"calibration must be None for {format}, which does not use it; only QuIP# does")
-    linears = discover.find_linears(model)
+    linears = discover.find_layers(model)
     if not linears:
         raise ValueError(f"model has nothing to freeze: there is no nn.Linear in this {type(model).__name__}")
-    spared, roles = discover.match_patterns("skip", skip, model, linears), find_roles(model, linears)
+    spared, roles = (
+        discover.match_patterns("skip", skip, model, linears),
+        find_roles(model, discover.find_linears(model)),
+    )
     spared = sensitive_layers(model, linears, roles, include, include_head, "freezes") | spared
     reasons = {
         layer: freeze_skip_reason(layer, names, packing) or spared.get(layer) for layer, names in linears.items()
     }
     for layer in linears:
-        if reasons[layer] is None and layer.weight.is_meta:
+        if reasons[layer] is None and any(weight.is_meta for weight in discover.weights_of(layer)):
             reasons[layer] = "its weight is on the meta device"
         elif reasons[layer] is None and hf.is_trained_by_peft(linears[layer]):
             reasons[layer] = "a layer that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
-    skipped |= {name: "experts in one tensor, which are not Linears" for name in _stacked_experts(model)}
+    uncovered = _uncovered_experts(model, linears)
+    skipped |= dict.fromkeys(uncovered, "experts in one tensor, which are not Linears, in a layout that is not covered")
     if not chosen:
         raise ValueError("\n".join(["model has nothing to freeze: every Linear is skipped.", *summarize(skipped)]))
 
@@ -79,22 +85,31 @@ def freeze(
         head_is_guess=roles.is_guess,
         converted_parameters=count_parameters(nn.ModuleList(chosen)),
         total_parameters=count_parameters(model),
+        experts=(*discover.experts_in(model), *uncovered),
     )
     with torch.inference_mode(False), torch.no_grad():  # a backward must be able to save the parts
-        packed = dict(_pack_all(model, chosen, packing, calibration))
-    for layer in chosen:  # nothing raises from here on
+        largest = {layer: _amax(layer, names[0]) for layer, names in chosen.items()}
+        stacks = {layer: pack_experts(layer, packing) for layer in chosen if discover.is_experts(layer)}
+        others = {layer: names for layer, names in chosen.items() if layer not in stacks}
+        packed = dict(_pack_all(model, others, packing, calibration, largest))
+    for layer in packed:  # nothing raises from here on
         freeze_layer(layer, format, packed[layer], isinstance(layer, Ternary))
+    for layer in stacks:
+        freeze_experts(layer, format, stacks[layer])
     adjust_surroundings(model)
     return report
 
 
-def _stacked_experts(model: nn.Module) -> list[str]:
+def _uncovered_experts(model: nn.Module, layers: discover.Linears) -> list[str]:
     """They hold most of such a model's weights, so the report must say that they stay."""
-    return [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
+    stacks = [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
+    return [name for name in stacks if model.get_submodule(name.rpartition(".")[0]) not in layers]
 
 
 def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | None:
-    """Why this Linear cannot be frozen, or None if it can."""
+    """Why this layer cannot be frozen, or None if it can."""
+    if discover.is_experts(layer):
+        return "already frozen" if isinstance(layer, Frozen) else experts_skip_reason(layer, packing)
     if isinstance(layer, Patched) or type(layer) in (MXLinear, BitLinear):
         reason = discover.REPLACED if hf.has_foreign_forward(layer) else None
     else:
@@ -133,13 +148,22 @@ def adjust_surroundings(model: nn.Module) -> None:
         hf.warn_on_save_pretrained(module)
 
 
+def _amax(layer: Any, name: str) -> torch.Tensor:
+    found = (
+        torch.stack([bound.cpu() for weight in discover.weights_of(layer) for bound in weight.aminmax()]).abs().max()
+    )
+    if not found.isfinite():
+        raise ValueError(f"every weight must be finite; that of {name or 'the model'} holds {found}")
+    return found
+
+
 def _pack_all(
-    model: nn.Module, layers: discover.Linears, packing: Packing, calibration: Iterable[Any] | None
+    model: nn.Module,
+    layers: discover.Linears,
+    packing: Packing,
+    calibration: Iterable[Any] | None,
+    largest: dict[Any, torch.Tensor],
 ) -> Iterator[tuple[nn.Module, Packed]]:
-    largest = {layer: torch.stack(layer.weight.aminmax()).abs().max().cpu() for layer in layers}
-    for layer, found in largest.items():
-        if not found.isfinite():
-            raise ValueError(f"every weight must be finite; that of {layers[layer][0] or 'the model'} holds {found}")
     if calibration is not None:
         for layer, hessian in hessians(model, list(layers), calibration):
             yield layer, pack(discover.matrix_of(layer), packing, hessian)

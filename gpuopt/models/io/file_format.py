@@ -7,6 +7,11 @@ the parts in `quant/frozen/layout.py`. The metadata has "gpuopt.version", and as
     tied: For each name whose tensor is stored under another, that other.
     transient: The names of the buffers that a `state_dict` leaves out.
     crc32: Of the stored tensors' bytes, in the order of their names.
+
+Version 2 adds frozen experts, and a model that has none is still written as version 1.
+
+    experts: For each name of a frozen layer of experts, the fields of a `Stacks`. Its parts are named as in
+        `nn/frozen_experts.py`, and have one more dimension, in front.
 """
 
 import json
@@ -20,7 +25,7 @@ from gpuopt.models.io.state import Slot, qualify, separate, tied_names
 from gpuopt.quant.frozen.layout import PACKINGS, part_types
 
 Tensor = torch.Tensor
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _CONTENTS_KEY = "gpuopt.version", "gpuopt.contents"
 
 
@@ -35,10 +40,23 @@ class Layer(NamedTuple):
         return part_types(PACKINGS[self.format], self.out_features, self.in_features)
 
 
+class Stacks(NamedTuple):
+    format: str
+    shapes: dict[str, list[int]]  # by each stack's name: its experts, out_features and in_features
+    dtype: str
+
+    def part_types(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        return {
+            f"{name}_{part}": (dtype, (experts, *shape))
+            for name, (experts, *features) in self.shapes.items()
+            for part, (dtype, shape) in part_types(PACKINGS[self.format], *features).items()
+        }
+
+
 class Contents(NamedTuple):
     path: Path
     tensors: dict[str, Tensor]  # on the CPU. Tied names have the same object
-    layers: dict[str, Layer]
+    layers: dict[str, Layer | Stacks]
     transient: list[str]
 
 
@@ -60,16 +78,18 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     return total
 
 
-def write(path: Path, slots: dict[str, Slot], layers: dict[str, Layer]) -> None:
+def write(path: Path, slots: dict[str, Slot], layers: dict[str, Layer | Stacks]) -> None:
     ties = tied_names(slots)
     stored = separate({name: slots[name].tensor.detach().cpu().resolve_conj().contiguous() for name, *_ in ties})
+    experts = {name: layer._asdict() for name, layer in layers.items() if isinstance(layer, Stacks)}
     described = {
-        "layers": {name: layer._asdict() for name, layer in layers.items()},
+        "layers": {name: layer._asdict() for name, layer in layers.items() if name not in experts},
+        **({"experts": experts} if experts else {}),
         "tied": {name: home for home, *others in ties for name in others},
         "transient": [name for name, slot in slots.items() if not slot.is_persistent],
         "crc32": _checksum(stored),
     }
-    metadata = {_VERSION_KEY: str(VERSION), _CONTENTS_KEY: json.dumps(described)}
+    metadata = {_VERSION_KEY: "2" if experts else "1", _CONTENTS_KEY: json.dumps(described)}
     import_safetensors().torch.save_file(stored, path, metadata)
 
 
@@ -86,7 +106,8 @@ def read(path: Path) -> Contents:
         raise damaged(path, str(error)) from error
     try:
         described = json.loads(metadata[_CONTENTS_KEY])
-        layers = {name: Layer(**fields) for name, fields in described["layers"].items()}
+        layers: dict[str, Layer | Stacks] = {name: Layer(**fields) for name, fields in described["layers"].items()}
+        layers |= {name: Stacks(**fields) for name, fields in described.get("experts", {}).items()}
         tensors = stored | {name: stored[home] for name, home in described["tied"].items()}
         transient, checksum = [str(name) for name in described["transient"]], described["crc32"]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -140,10 +161,17 @@ def _check_version(path: Path, version: str | None) -> None:
         raise ValueError(f"path must have format version {VERSION} or less; got {version} in {path}. Upgrade gpuopt")
 
 
-def _check_layer(path: Path, name: str, layer: Layer) -> None:
-    is_typed = [type(field) for field in layer] == [str, int, int, bool, str]
-    dtype = vars(torch).get(layer.dtype) if is_typed else None
-    if not isinstance(dtype, torch.dtype) or min(layer.out_features, layer.in_features) < 1:
+def _is_shape(sizes: object, count: int) -> bool:
+    return isinstance(sizes, list) and len(sizes) == count and all(type(size) is int and size > 0 for size in sizes)
+
+
+def _check_layer(path: Path, name: str, layer: Layer | Stacks) -> None:
+    types = [type(field) for field in layer]
+    if isinstance(layer, Layer):
+        is_sound = types == [str, int, int, bool, str] and _is_shape([layer.out_features, layer.in_features], 2)
+    else:
+        is_sound = types == [str, dict, str] and all(_is_shape(shape, 3) for shape in layer.shapes.values())
+    if not (is_sound and isinstance(vars(torch).get(layer.dtype), torch.dtype)):
         raise damaged(path, f"it describes {name!r} as {layer}")
     if layer.format not in PACKINGS:
         known = ", ".join(PACKINGS)

@@ -7,21 +7,23 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gpuopt.models.discover import check_model, features_of, find_linears
+from gpuopt.models.discover import check_model, features_of, find_layers, is_experts, weights_of
 from gpuopt.models.freeze import adjust_surroundings, freeze_layer, freeze_skip_reason
-from gpuopt.models.io.file_format import Contents, Layer, read
+from gpuopt.models.freeze.experts import experts_skip_reason, freeze_experts, shapes_of
+from gpuopt.models.io.file_format import Contents, Layer, Stacks, read
 from gpuopt.models.io.staging import check_path
 from gpuopt.models.io.state import Slot, modules_of, qualify, slots_of, some, tied_names
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.experts import weight_names
+from gpuopt.nn.frozen import Frozen
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
 
 Tensor = torch.Tensor
 
 
 class _Target(NamedTuple):
-    """A Linear that the file has frozen."""
+    """A layer that the file has frozen."""
 
-    saved: Layer
+    saved: Layer | Stacks
     names: list[str]
 
 
@@ -49,7 +51,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
         changed = {
             layer: target
             for layer, target in targets.items()
-            if not isinstance(layer, FrozenLinear) or layer.format != target.saved.format
+            if not isinstance(layer, Frozen) or layer.format != target.saved.format
         }
         if changed and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
             raise ValueError("model must be loaded before DistributedDataParallel wraps it, since its tensors change")
@@ -61,10 +63,15 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> None:
         for tensor, value in copies:
             tensor.copy_(value)
     for layer, (saved, _) in targets.items():
-        dtype = getattr(torch, saved.dtype) if layer.weight.is_meta else layer.weight.dtype
-        if layer in changed:
-            freeze_layer(layer, saved.format, parts[layer], saved.rounds_tokens)
-        layer.rounds_tokens, layer._dtype = saved.rounds_tokens, dtype
+        weight = weights_of(layer)[0]
+        dtype = getattr(torch, saved.dtype) if weight.is_meta else weight.dtype
+        if isinstance(saved, Layer):
+            if layer in changed:
+                freeze_layer(layer, saved.format, Packed(**parts[layer]), saved.rounds_tokens)
+            layer.rounds_tokens = saved.rounds_tokens
+        elif layer in changed:
+            freeze_experts(layer, saved.format, parts[layer])
+        layer._dtype = dtype
     for (module, key, _), value in replacements:
         (module._parameters if key in module._parameters else module._buffers)[key] = value  # type: ignore[assignment]
     adjust_surroundings(model)
@@ -75,31 +82,48 @@ def _mismatch(contents: Contents, problem: str) -> ValueError:
 
 
 def _find_targets(model: nn.Module, contents: Contents) -> dict[Any, _Target]:
-    names: dict[Any, list[str]] = {layer: [] for layer in find_linears(model)}
+    names: dict[Any, list[str]] = {layer: [] for layer in find_layers(model)}
     for name, module in modules_of(model):
         if module in names:
             names[module].append(name)
-    absent = contents.layers.keys() - {name for group in names.values() for name in group}
-    if absent:
-        raise _mismatch(contents, f"it has no Linear at {some(sorted(absent))}")
+    kinds = {name: Stacks if is_experts(layer) else Layer for layer, group in names.items() for name in group}
+    for kind, word in ((Layer, "Linear"), (Stacks, "experts")):
+        if absent := [
+            name for name, saved in contents.layers.items() if type(saved) is kind and kinds.get(name) is not kind
+        ]:
+            raise _mismatch(contents, f"it has no {word} at {some(sorted(absent))}")
     targets = {}
     for layer, group in names.items():
-        versions, shown = {contents.layers.get(name) for name in group}, some(group)
-        if len(versions) > 1:
+        saved, shown = contents.layers.get(group[0]) if group else None, some(group)
+        if any(contents.layers.get(name) != saved for name in group):
             raise _mismatch(contents, f"{shown} are one layer in the model, and differ in the file")
-        saved = versions.pop()
         if saved is None:
-            if isinstance(layer, FrozenLinear):
+            if isinstance(layer, Frozen):
                 raise _mismatch(contents, f"{shown} is frozen in the model, and not in the file")
             continue
-        shape, wanted = list(features_of(layer)[::-1]), [saved.out_features, saved.in_features]
+        if (reason := _obstacle(layer, group, saved)) is not None:
+            raise _mismatch(contents, f"{shown} cannot be frozen to {saved.format}: {reason}")
+        shape: object = list(features_of(layer)[::-1])
+        wanted = saved.shapes if isinstance(saved, Stacks) else [saved.out_features, saved.in_features]
+        if isinstance(saved, Stacks):
+            shape = {name: list(sizes) for name, sizes in shapes_of(layer).items()}
         if shape != wanted:
             raise _mismatch(contents, f"the weight of {shown} has shape {shape} in the model, and {wanted} in the file")
-        reason = None if isinstance(layer, FrozenLinear) else freeze_skip_reason(layer, group, PACKINGS[saved.format])
-        if reason is not None:
-            raise _mismatch(contents, f"{shown} cannot be frozen to {saved.format}: {reason}")
         targets[layer] = _Target(saved, group)
     return targets
+
+
+def _obstacle(layer: Any, names: list[str], saved: Layer | Stacks) -> str | None:
+    if isinstance(saved, Stacks):
+        return experts_skip_reason(layer, PACKINGS[saved.format])
+    return None if isinstance(layer, Frozen) else freeze_skip_reason(layer, names, PACKINGS[saved.format])
+
+
+def _replaced_keys(layer: Any) -> list[str]:
+    """Those of a layer's weights, and of their parts in any format."""
+    if is_experts(layer):
+        return [key for name in weight_names(layer) for key in (name, *(f"{name}_{part}" for part in Packed._fields))]
+    return ["weight", *Packed._fields]
 
 
 def _match_slots(slots: dict[str, Slot], changed: dict[Any, _Target], contents: Contents) -> dict[str, Slot]:
@@ -108,7 +132,7 @@ def _match_slots(slots: dict[str, Slot], changed: dict[Any, _Target], contents: 
         name: slot
         for name, slot in slots.items()
         if (slot.is_persistent or slot.tensor.is_meta)
-        and not (slot.module in changed and slot.key in ("weight", *Packed._fields))
+        and not (slot.module in changed and slot.key in _replaced_keys(slot.module))
     }
     parts = {qualify(name, part) for saved, names in changed.values() for name in names for part in saved.part_types()}
     only = {
@@ -135,11 +159,12 @@ def _one_value(names: list[str], contents: Contents) -> Tensor:
     return first
 
 
-def _parts(layer: Any, target: _Target, contents: Contents) -> Packed:
-    device, parts = "cpu" if layer.weight.is_meta else layer.weight.device, {}
+def _parts(layer: Any, target: _Target, contents: Contents) -> dict[str, Tensor]:
+    weight = weights_of(layer)[0]
+    device, parts = "cpu" if weight.is_meta else weight.device, {}
     for part in target.saved.part_types():
         parts[part] = _one_value([qualify(name, part) for name in target.names], contents).to(device)
-    return Packed(**parts)
+    return parts
 
 
 def _values(

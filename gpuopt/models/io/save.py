@@ -1,13 +1,15 @@
 """`save`: writing a frozen model to one file."""
 
 import os
+from typing import Any
 
 from torch import nn
 
 from gpuopt.models.discover import check_model
-from gpuopt.models.io.file_format import Layer, import_safetensors, write
+from gpuopt.models.io.file_format import Layer, Stacks, import_safetensors, write
 from gpuopt.models.io.staging import check_path, staged_file
 from gpuopt.models.io.state import check_has_values, frozen_layers, slots_of
+from gpuopt.nn.frozen_experts import FrozenExperts
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -29,11 +31,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise (IsADirectoryError if path.is_dir() else ValueError)(f"path must be a regular file; got {path}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"path must be in a folder that exists; got {path}")
-    layers = {
-        name: Layer(it.format, it.out_features, it.in_features, it.rounds_tokens, str(it._dtype).removeprefix("torch."))
-        for name, it in frozen_layers(model).items()
-    }
+    layers = {name: _described(layer) for name, layer in frozen_layers(model).items()}
     slots = slots_of(model)
     check_has_values(slots)
     with staged_file(path) as staged:
         write(staged, slots, layers)
+
+
+def _described(layer: Any) -> Layer | Stacks:
+    dtype = str(layer._dtype).removeprefix("torch.")
+    if isinstance(layer, FrozenExperts):
+        return Stacks(layer.format, {name: list(shape) for name, shape in layer._shapes.items()}, dtype)
+    return Layer(layer.format, layer.out_features, layer.in_features, layer.rounds_tokens, dtype)

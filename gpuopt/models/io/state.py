@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gpuopt.models.discover import is_fsdp_managed
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen
 
 Tensor = torch.Tensor
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # under torch.compile, and under checkpoint_wrapper
@@ -45,8 +45,8 @@ def modules_of(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from modules_of(child, qualify(name, key))
 
 
-def frozen_layers(model: nn.Module) -> dict[str, FrozenLinear]:
-    layers = {name: module for name, module in modules_of(model) if isinstance(module, FrozenLinear)}
+def frozen_layers(model: nn.Module) -> dict[str, Any]:
+    layers = {name: module for name, module in modules_of(model) if isinstance(module, Frozen)}
     if not layers:
         raise ValueError(f"model must be frozen (call gpuopt.freeze first); got a {type(model).__name__} that is not")
     return layers

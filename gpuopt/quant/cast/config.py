@@ -87,6 +87,11 @@ def choose_rows(width: int, itemsize: int, prologue: Prologue, raises: bool) -> 
     return RowsConfig(height, width, warps, turns=128, stages=3 if fits else 1, whole=True)
 
 
+def turns_in_groups(tile: Tile, turns: int) -> int:
+    """A program stays in one block. Groups do not contend for an amax, so more programs cost little."""
+    return min(1 << turns.bit_length() - 1, LOCAL_BLOCK // tile.height, 32)
+
+
 def choose_square(prologue: Prologue, beside_strips: bool, has_sums: bool) -> SquareConfig:
     """It has the warps of the jobs that it shares a launch with."""
     if isinstance(prologue, str):  # bound by arithmetic, some of which a thread repeats for each of its columns

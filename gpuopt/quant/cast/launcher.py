@@ -90,7 +90,8 @@ def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     scan_rows, scan_columns = (any(_lacks_amax(copies, axis) for copies in cast.targets) for axis in (0, 1))
     local_rows, local_columns = (any(_if_local(copies.pair[axis]) for copies in cast.targets) for axis in (0, 1))
     has_columns = any(copies.columns is not None or copies.sums is not None for copies in cast.targets)
-    square = config.choose_square(prologue, beside_strips, any(copies.sums is not None for copies in cast.targets))
+    has_sums = cast.groups is not None or any(copies.sums is not None for copies in cast.targets)  # or the gains'
+    square = config.choose_square(prologue, beside_strips, has_sums)
     rows = (config.LOCAL_ROWS if scan_columns else square.rows) if local_rows else None
     whole_rows = isinstance(prologue, Norm) if local_rows else prologue is not None or (scan_rows and row_major)
     if whole_rows and encoding.format.is_mxfp8 and _fits_rows(device, cast):
@@ -148,8 +149,8 @@ def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any,
     (height, width), strides, copies = cast.shape, tensors[0][0].stride(), cast.targets[0]
     covered, groups = _covered(cast), cast.groups
     turns = tile.choose_turns(*covered, device.sms) if isinstance(tile, config.RowsConfig) else 1
-    if groups is not None:  # a program stays in one block
-        turns = min(1 << turns.bit_length() - 1, LOCAL_BLOCK // tile.height)
+    if groups is not None:
+        turns = config.turns_in_groups(tile, turns)
     if isinstance(tile, config.StripsConfig):
         programs = cdiv(height, tile.height) * (copies.rows is not None)
         programs += cdiv(width, tile.column_width) * copies._replace(rows=None).is_wanted

@@ -6,6 +6,7 @@ The op takes its tensors as a list and their names as a string, and then the spe
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ def has_grouped_kernels(device: Device, recipe: Recipe) -> bool:
     pairs = [getattr(recipe, product) for product in PRODUCTS]
     is_mxfp8 = all(pair is not None and all(FORMATS[name].is_mxfp8 for name in pair) for pair in pairs)
     return device.has_kernels and is_mxfp8 and recipe.folded in (None, "local")
+
+
+def arithmetic_of(device: Device, recipe: Recipe) -> Recipe:
+    """The recipe by which a Linear would multiply as each expert does."""
+    return replace(recipe, folded="local") if has_grouped_kernels(device, recipe) else recipe
 
 
 def backend(device: Device, recipe: Recipe, features: Sequence[Sequence[int]]) -> Any:

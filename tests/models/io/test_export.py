@@ -123,11 +123,11 @@ def test_other_families(tmp_path, name):
     assert_read_back(read_back(model, tmp_path), model, BFLOAT16_NOISE)
 
 
-def test_experts_stay_in_high_precision(tmp_path):
+def test_experts_that_are_skipped(tmp_path):
     model = built("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=2)
     with pytest.warns(UserWarning, match="transformers may not load this export"):
-        gpuopt.export(frozen(copy.deepcopy(model), "mxfp4"), tmp_path)
-    _, config = exported(frozen(model, "mxfp8"), tmp_path)
+        gpuopt.export(frozen(copy.deepcopy(model), "mxfp4", skip="*.experts"), tmp_path)
+    _, config = exported(frozen(model, "mxfp8", skip="*.experts"), tmp_path)
     assert "model.layers.0.block_sparse_moe.experts.1.w2" in config["ignore"]
     assert_read_back(read_back(model, tmp_path), model, BFLOAT16_NOISE)
 

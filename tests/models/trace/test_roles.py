@@ -139,7 +139,7 @@ def test_a_report_of_what_is_converted_now():
     assert set(gpuopt.report(model).skipped.values()) == {"not converted"}
     first = gpuopt.convert(model, fused_loss=True)
     assert gpuopt.report(model) == first
-    assert "(Qwen3MoeExperts)" in first.left_alone["model.layers.0.mlp.experts.gate_up_proj"]
+    assert "model.layers.0.mlp.experts" in first.converted
     model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda *_: None)
     now = gpuopt.report(nn.ModuleDict({"policy": model}))
     assert list(now.unfused) == ["policy.model.layers.1.self_attn"] and now.heads == ("policy.lm_head",)

@@ -12,21 +12,24 @@ from torch import nn
 
 from gpuopt.models.discover import check_model
 from gpuopt.models.hf import fused_when_served, has_adapters, is_pretrained, transformers_name
+from gpuopt.models.io.export.experts import export_experts
 from gpuopt.models.io.export.layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_skip_reason
 from gpuopt.models.io.export.names import stored_names
 from gpuopt.models.io.staging import check_path, staged_directory
 from gpuopt.models.io.state import check_has_values, frozen_layers, modules_of, separate, slots_of, some, unwrap
 from gpuopt.models.report import summarize
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.frozen import FrozenLinear
+from gpuopt.nn.frozen import Frozen, FrozenLinear
+from gpuopt.nn.frozen_experts import FrozenExperts
 from gpuopt.quant.frozen.layout import Packed
+from gpuopt.runtime.checks import check_flag
 
 Layers = dict[str, FrozenLinear]
 SHARD_BYTES = 5 * 10**9  # one shard at a time is in host memory
 _CHECKPOINT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_)?config\.json")
 
 
-def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
+def export(model: nn.Module, directory: str | os.PathLike[str], *, pack_experts: bool = False) -> None:
     """Write a frozen model as a weight-only Hugging Face checkpoint. The model is not changed.
 
     NVFP4, MXFP4, MXFP8 and block FP8 get the layouts of compressed-tensors, and ternary gets BitNet's.
@@ -35,30 +38,42 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         model: A `PreTrainedModel` of transformers. As with its `save_pretrained`, only rank 0 writes.
         directory: Made if need be. An earlier checkpoint in it is replaced, and other files stay. If this raises, it is
             as it was.
+        pack_experts: Write frozen experts packed in any format, for vLLM or SGLang. transformers reads packed experts
+            only in MXFP4, so otherwise those of the other formats are written as their decoded values.
 
     Raises:
         ValueError: The model is not frozen, or holds something that the layouts or their loaders cannot take.
     """
     check_model(model)
+    check_flag("pack_experts", pack_experts)
     directory = check_path("directory", directory)
     if any(path.exists() and not path.is_dir() for path in (directory, *directory.parents)):
         raise NotADirectoryError(f"directory must be a folder, or a name for a new one; got {directory}")
     pretrained = _pretrained(model)
-    layers, slots = frozen_layers(pretrained), slots_of(pretrained)
+    frozen, slots = frozen_layers(pretrained), slots_of(pretrained)
+    experts = {name: layer for name, layer in frozen.items() if isinstance(layer, FrozenExperts)}
+    layers = {name: layer for name, layer in frozen.items() if name not in experts}
     linears = {name: module for name, module in modules_of(pretrained) if isinstance(module, nn.Linear | Ternary)}
     check_has_values(slots)
-    _check_layers(layers, linears)
+    _check_layers(frozen, linears)
     _check_shared_scales(layers)
     _check_experts(pretrained, layers)
 
-    parts = {name: exported_parts(layer) for name, layer in layers.items()}
+    parts = {
+        name: exported_parts(layer.format, Packed._make(layer._parts()), layer.in_features)
+        for name, layer in layers.items()
+    }
     state = {
         name: slot.tensor.detach()
         for name, slot in slots.items()
-        if slot.is_persistent and not (isinstance(slot.module, FrozenLinear) and slot.key in Packed._fields)
+        if slot.is_persistent and not (isinstance(slot.module, Frozen) and slot.key.endswith(Packed._fields))
     }
     state |= {f"{name}.{key}": part for name in layers for key, part in parts[name].items()}
-    stored = stored_names(pretrained, state, parts)
+    written = export_experts(pretrained, experts, {layer.format for layer in frozen.values()}, pack_experts)
+    if not (layers or written.formats):
+        raise ValueError("\n".join(["model has nothing that would be exported packed.", *written.caveats]))
+    stored = stored_names(pretrained, state | written.decoded, parts)
+    state |= written.decoded | written.packed
     # save_pretrained writes to the model's config.
     proxy = copy.copy(pretrained)
     proxy.config = copy.deepcopy(pretrained.config)
@@ -70,9 +85,9 @@ def export(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         config = bitnet_config(list(layers), ignored, pretrained._keep_in_fp32_modules or ())
     else:  # transformers looks a layer up by its name in the model, and vLLM by its name in the checkpoint
         formats = {key: layer.format for name, layer in layers.items() for key in (name, stored.frozen[name])}
-        config = compressed_tensors_config(formats, list(dict.fromkeys(ignored + stored.matrices)))
+        config = compressed_tensors_config(formats | written.formats, list(dict.fromkeys(ignored + stored.matrices)))
     proxy.config.quantization_config = config
-    for caveat in _caveats(layers, linears, stored.rearranged, pretrained.dtype):
+    for caveat in (*written.caveats, *_caveats(frozen, linears, stored.rearranged, pretrained.dtype)):
         warnings.warn(caveat, stacklevel=2)
     with staged_directory(directory, _CHECKPOINT_FILE.fullmatch, last="config.json") as staged:
         proxy.save_pretrained(staged, state_dict=state, max_shard_size=SHARD_BYTES)
@@ -94,7 +109,7 @@ def _pretrained(model: nn.Module) -> Any:
     return model
 
 
-def _check_layers(layers: Layers, linears: dict[str, Any]) -> None:
+def _check_layers(layers: dict[str, Any], linears: dict[str, Any]) -> None:
     formats = sorted({layer.format for layer in layers.values()})
     if "ternary" in formats and len(formats) > 1:
         raise ValueError(f"model must not mix ternary with other formats, which have another loader; got {formats}")
@@ -131,7 +146,9 @@ def _check_shared_scales(layers: Layers) -> None:
             )
 
 
-def _caveats(layers: Layers, linears: dict[str, Any], rearranged: list[str], dtype: torch.dtype) -> Iterator[str]:
+def _caveats(
+    layers: dict[str, Any], linears: dict[str, Any], rearranged: list[str], dtype: torch.dtype
+) -> Iterator[str]:
     """How a reader will fall short, on a checkpoint that is valid."""
     format_of = {name: layer.format for name, layer in layers.items()}
     formats = set(format_of.values())

@@ -46,18 +46,17 @@ def layout_skip_reason(layer: FrozenLinear) -> str | None:
     return None
 
 
-def exported_parts(layer: FrozenLinear) -> dict[str, Tensor]:
-    """What stands for the layer's weight in a checkpoint. Codes are views of the layer's where they can be."""
-    packing, packed, width = PACKINGS[layer.format], Packed._make(layer._parts()), layer.in_features
-    factor = packed.factor_value
-    if layer.format == "ternary":
+def exported_parts(format: str, packed: Packed, width: int) -> dict[str, Tensor]:
+    """What stands for a weight of this width in a checkpoint. Codes are views of its own where they can be."""
+    packing, factor = PACKINGS[format], packed.factor_value
+    if format == "ternary":
         assert factor is not None
         # A byte holds a column of four rows that lie a quarter of the matrix apart. The loader divides by the scale.
         a, b, c, d = (values_of(packing, packed)[:, :width] + 1).view(torch.uint8).chunk(4)
         return {"weight": (a | b << 2 | c << 4 | d << 6).cpu(), "weight_scale": divide(1.0, factor)}
     assert packed.scales is not None
     codes, scales = packed.codes[:, : width * packing.bits // 8], packed.scales[:, : -(-width // packing.block)]
-    dtype = SCHEMES[layer.format].scale_dtype
+    dtype = SCHEMES[format].scale_dtype
     parts = {"weight_packed": codes} if packing.bits == 4 else {"weight": codes.view(torch.float8_e4m3fn)}
     parts["weight_scale"] = scale_value(scales) if dtype is None else scales.view(dtype)
     if factor is not None:

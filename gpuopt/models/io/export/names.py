@@ -16,17 +16,20 @@ class StoredNames(NamedTuple):
     rearranged: list[str]  # those of them that are split or joined
 
 
-def stored_names(model: Any, state: dict[str, Tensor], parts: dict[str, dict[str, Tensor]]) -> StoredNames:
-    """Found by having transformers convert blanks. Raises if it would do more to a frozen layer than rename it."""
+def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError as error:
         raise ImportError('gpuopt.export needs transformers 5: pip install "transformers>=5"') from error
+    return revert_weight_conversion(model, dict(state))
 
+
+def stored_names(model: Any, state: dict[str, Tensor], parts: dict[str, dict[str, Tensor]]) -> StoredNames:
+    """Found by having transformers convert blanks. Raises if it would do more to a frozen layer than rename it."""
     blanks = {name: torch.empty_like(tensor, device="meta") for name, tensor in state.items()}
     problem = f"model cannot be exported: as it saves a {type(model).__name__}, transformers rearranges the weights of"
     try:
-        stored = revert_weight_conversion(model, dict(blanks))
+        stored = as_stored(model, blanks)
     except (LookupError, RuntimeError, ValueError) as error:
         raise ValueError(f"{problem} frozen layers") from error
     places = {id(tensor): name for name, tensor in stored.items()}
