@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gpuopt.runtime.compat import bare_apply
+from gpuopt.runtime.compat import bare_apply, saved_tensors_hooks
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 
 Outputs = Sequence[Any]
@@ -22,6 +22,20 @@ Function = Callable[..., Outputs]
 def placeholders(like: torch.Tensor, tensors: Outputs) -> list[torch.Tensor]:
     """The tensors, with an empty one in place of each None, which an op cannot return."""
     return [like.new_empty(0, dtype=torch.uint8) if tensor is None else tensor for tensor in tensors]
+
+
+def apply_pausing(apply: Callable[..., Any], call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
+    """Apply a Function that takes `call` with a plan's `later` added, and then the tensors.
+
+    A checkpoint stops its repeat once the last tensor has been saved. So under saved-tensor hooks the last product
+    waits until the node has saved, and a block that ends in this node does not repeat that product.
+    """
+    later: list[Callable[[], object]] | None = None if saved_tensors_hooks() is None else []
+    outputs = apply((*call, later), *tensors)
+    for finish in later or ():
+        with torch.no_grad():
+            finish()
+    return outputs
 
 
 def _register(name: str, version: int, run: Function, allocate: Function) -> tuple[Any, int]:

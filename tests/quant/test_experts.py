@@ -135,13 +135,26 @@ def test_compiles_and_checkpoints(real_device, bias):
         assert_same(layer.gate_up_proj.grad, expected["gate_up_proj"])
 
 
+def test_a_checkpoint_does_not_repeat_the_last_product(kernel_device, launches):
+    layer, (x, choices, weights, dy) = make(kernel_device, tokens=12, experts=3)
+    expected = step(layer, x, choices, weights, dy)
+    launches.clear()
+    assert_same(
+        step(partial(checkpoint, layer, use_reentrant=False), x, choices, weights, dy, dict(layer.named_parameters())),
+        expected,
+    )
+    assert sum("ALONG_K" in launch.constants for launch in launches) == 2 + 1 + 4
+
+
 def test_opcheck(real_device, monkeypatch):
     layer, (x, choices, weights, dy) = make(real_device)
     calls = {name: (getattr(op, name), []) for name in ("forward_op", "backward_op")}
     with monkeypatch.context() as patch:
+        patch.setattr(op, "is_plain_eager", lambda *_: False)
         for name, (run, seen) in calls.items():
             patch.setattr(op, name, lambda *args, run=run, seen=seen: seen.append(args) or run(*args))
-        step(layer, x, choices.clamp(0, 3), weights, dy)
+        found = step(layer, x, choices.clamp(0, 3), weights, dy)
+    assert_same(found, step(layer, x, choices.clamp(0, 3), weights, dy))
     for run, ((tensors, *others),) in calls.values():
         leaves = [tensor.detach().requires_grad_(tensor.requires_grad and run is op.forward_op) for tensor in tensors]
         torch.library.opcheck(run, (leaves, *others))

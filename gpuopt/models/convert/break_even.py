@@ -18,8 +18,7 @@ from gpuopt.runtime.device import describe
 # Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
 _BREAK_EVEN_WIDTH = 1600
 # An expert's weights are cast however few its tokens are. With fewer than these, that costs more than it gains.
-_BREAK_EVEN_TOKENS = 256
-_BREAK_EVEN_EXPERT_WIDTH = 0
+_BREAK_EVEN_TOKENS = 384
 
 
 def too_small(nodes: Iterable[Node], layers: Collection[Any], *, whole: bool) -> set[Any]:

@@ -58,6 +58,7 @@ def _implementation(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 class ExpertsPatch(Patch, Experts):
+    down_proj: Tensor
     _least_tokens = 0  # for each expert, on average. A call that has fewer runs as if nothing was converted
 
     @property
@@ -84,7 +85,7 @@ class ExpertsPatch(Patch, Experts):
         return finish_of(self)
 
     def _is_unquantized(self, rows: int) -> bool:
-        return quantizes_none(self._recipe) or rows < self._least_tokens * self.down_proj.shape[0]  # type: ignore[index, operator]
+        return quantizes_none(self._recipe) or rows < self._least_tokens * self.down_proj.shape[0]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         arguments = resolve((hidden_states, top_k_index, top_k_weights))

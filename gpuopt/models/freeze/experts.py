@@ -45,7 +45,7 @@ def experts_skip_reason(experts: Any, packing: Packing) -> str | None:
 
 def pack_experts(experts: Any, packing: Packing) -> Tensors:
     """The buffers, by name."""
-    buffers = {}
+    buffers: Tensors = {}
     for name in weight_names(experts):
         each = [pack(weight, packing)._asdict() for weight in stacked_weight(experts, name)]
         present = [part for part in FROZEN_PARTS if each[0][part] is not None]

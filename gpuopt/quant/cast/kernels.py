@@ -55,7 +55,7 @@ def _do(
     index, sources, targets = program - (sizes[0] >> 4).to(tl.int32), tensors[0], tensors[1:]
     height, width, row_bytes = (sizes[2] >> 4).to(tl.int64), sizes[3].to(tl.int64) - 16, sizes[4].to(tl.int64) - 16
     turns = (sizes[5] >> 4).to(tl.int32)
-    matrix = (height, width, sizes[7], sizes[8], row_bytes, sizes[6], turns, sizes[9])
+    matrix = (height, width, sizes[7], sizes[8], row_bytes, sizes[6], turns, sizes[9])  # type: tl.tuple
     if JOB.parts:
         matrix += (sizes[10] - 16, (sizes[11] >> 4).to(tl.int64))
     if ALONE or (index >= 0) & (index < sizes[1] >> 4):

@@ -158,9 +158,9 @@ def _work(device: Device, cast: Cast, kind: str, tile: Tile, tensors: tuple[Any,
         programs = tile.square_programs(*covered)
     else:
         programs = tile.programs(cdiv(covered[0], turns), covered[1])
-    shares = tile.shares(cast.x.shape, strides) if isinstance(tile, config.BlocksConfig) else ()
+    shares = tile.shares(cast.x.shape, strides) if isinstance(tile, config.BlocksConfig) else (None, None)
     encodings = tuple(target.encodings for target in cast.targets)
-    job = Job(kind, tile, encodings, prologue_of(cast), device.has_fp8, *shares)
+    job = Job(kind, tile, encodings, prologue_of(cast), device.has_fp8, shares[0], shares[1])
     rows, columns = (next(filter(None, (c.pair[axis] for c in cast.targets[::-1])), None) for axis in (0, 1))
     pitch = columns.data.stride(0) if columns and columns.encoding.for_matmul and height else 0
     more = (pitch, *strides, cast.prologue.eps if isinstance(cast.prologue, Norm) else 0.0)

@@ -27,6 +27,7 @@ from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile
 from gpuopt.runtime.memory import cdiv, empty
 from gpuopt.runtime.plan import Tensors, planned
+from gpuopt.runtime.recording import pause
 
 Tensor = torch.Tensor
 SUM_CHOICES = Tile(8, 1024, warps=4)  # the height is how many choices are loaded at once
@@ -111,7 +112,7 @@ class _Pass:
         self.steps += [*casts, partial(matmul_in_groups, self.device, product, Grouping(self.groups, False, *steps))]
 
     def finish(self, a: Operand, index: int, columns: bool, out: Tensor, is_by_token: bool) -> None:
-        """The product that gives y or x's gradient."""
+        """The product that gives y or x's gradient, and one more step."""
         height, width = out.shape
         rows = self.room(self.spec.dtype, self.rows, width) if is_by_token else out
         self.multiply(a, index, columns, rows)
@@ -144,6 +145,7 @@ def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tens
         rows = listing.copy("x_rows", listing.features[1][1])
         listing.activate(Copies(rows, amax=made.get("1.amax")))
     listing.finish(rows, spec.last, False, made["y"], spec.sums is not None)
+    listing.steps.insert(-2, partial(pause, made["y"]))
     run_steps(device, listing.steps)
     return made
 

@@ -1,4 +1,4 @@
-"""The experts' node as a registered op, and the choice of its path.
+"""The experts' node as a registered op and, for plain eager calls, directly; and the choice of its path.
 
 The op takes its tensors as a list and their names as a string, and then the spec, spelled out.
 """
@@ -18,14 +18,17 @@ from gpuopt.quant.experts.spec import Spec, allocate_backward, allocate_forward,
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.recipe import PRODUCTS, Recipe, from_text, to_text
 from gpuopt.quant.weight import FROZEN_PARTS
+from gpuopt.runtime.autograd import apply_pausing
+from gpuopt.runtime.compat import bare_apply
 from gpuopt.runtime.device import Device, backend_of, describe
-from gpuopt.runtime.library import define_op, is_training, refuse_unusual_backward
-from gpuopt.runtime.plan import Tensors
+from gpuopt.runtime.library import define_op, is_plain_eager, is_training, refuse_unusual_backward
+from gpuopt.runtime.plan import Later, Tensors
 
 Tensor = torch.Tensor
 _backend = backend_of(__package__)
 
 
+@functools.cache
 def has_grouped_kernels(device: Device, recipe: Recipe) -> bool:
     """They take MXFP8 in local arithmetic. A recipe that leaves the arithmetic open gets that on every card."""
     pairs = [getattr(recipe, product) for product in PRODUCTS]
@@ -52,15 +55,21 @@ def _backend_of(spec: Spec, tensors: Tensors) -> Any:
     return backend(describe(tensors["x"].device), spec.recipe, spec.features(shapes_of(tensors)))
 
 
-def _run(which: str, tensors: Sequence[Tensor], names: str, wanted: str, *spelled: Any) -> list[Tensor]:
-    spec, named = _read(tensors, names, *spelled)
-    function = getattr(_backend_of(spec, named), which)
+def _run(which: str, spec: Spec, wanted: tuple[str, ...], tensors: Tensors, later: Later = None) -> Tensors:
+    """The forward or the backward. Frozen weights are decoded for it."""
+    function = getattr(_backend_of(spec, tensors), which)
     if spec.format is not None:
-        for index, (_, width) in enumerate(spec.features(shapes_of(named))):
-            parts = {part: named.pop(name) for part in FROZEN_PARTS if (name := f"{index}.weight.{part}") in named}
-            named[f"{index}.weight"] = decode(parts, spec.format, width, spec.dtype)
-    options = spec._replace(format=None), tuple(wanted.split())
-    return list(function(describe(tensors[0].device), options, named).values())
+        features, tensors = spec.features(shapes_of(tensors)), dict(tensors)
+        for index, (_, width) in enumerate(features):
+            parts = {part: tensors.pop(name) for part in FROZEN_PARTS if (name := f"{index}.weight.{part}") in tensors}
+            tensors[f"{index}.weight"] = decode(parts, spec.format, width, spec.dtype)
+        spec = spec._replace(format=None)
+    return function(describe(tensors["x"].device), (spec, wanted), tensors, later)
+
+
+def _run_op(which: str, tensors: Sequence[Tensor], names: str, wanted: str, *spelled: Any) -> list[Tensor]:
+    spec, named = _read(tensors, names, *spelled)
+    return list(_run(which, spec, tuple(wanted.split()), named).values())
 
 
 def _fake_forward(tensors: Sequence[Tensor], names: str, scanned: str, *spelled: Any) -> list[Tensor]:
@@ -76,8 +85,8 @@ _SCHEMA = (
     "(Tensor[] tensors, str names, str wanted, str recipe, ScalarType dtype, bool gathers, ScalarType? sums, "
     "str? activation, bool gated, str? format) -> Tensor[]"
 )
-forward_op = define_op("mx_experts", 1, functools.partial(_run, "forward"), _fake_forward, _SCHEMA)
-backward_op = define_op("mx_experts_backward", 1, functools.partial(_run, "backward"), _fake_backward, _SCHEMA)
+forward_op = define_op("mx_experts", 1, functools.partial(_run_op, "forward"), _fake_forward, _SCHEMA)
+backward_op = define_op("mx_experts_backward", 1, functools.partial(_run_op, "backward"), _fake_backward, _SCHEMA)
 
 
 def _flops(is_backward: bool, shapes: Sequence[torch.Size], names: str, wanted: str, *spelled: Any, **_: Any) -> int:
@@ -93,26 +102,58 @@ register_flop_formula(forward_op.overloadpacket)(functools.partial(_flops, False
 register_flop_formula(backward_op.overloadpacket)(functools.partial(_flops, True))
 
 
-def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors, names, scanned, *ctx.spelled = inputs
-    spec, named = _read(tensors, names, *ctx.spelled)
-    ctx.needs = [name for name, tensor in named.items() if tensor.requires_grad]
-    ctx.inputs, ctx.saved_names = list(named), [*named, *["0.y"] * spec.last, *scanned.split()]
-    ctx.save_for_backward(*tensors, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+def _through(op: Any, spec: Spec, wanted: Sequence[str], tensors: Tensors) -> list[Tensor]:
+    return op(list(tensors.values()), " ".join(tensors.keys()), " ".join(wanted), to_text(spec.recipe), *spec[1:])
+
+
+def _save(ctx: Any, spec: Spec, inputs: Tensors, made: Tensors) -> None:
+    """`made` is without y."""
+    ctx.spec, ctx.inputs, ctx.saved_names = spec, list(inputs), [*inputs, *made]
+    ctx.needs = tuple([name for name, tensor in inputs.items() if tensor.requires_grad])
+    ctx.save_for_backward(*inputs.values(), *made.values())
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    grads = {}
-    if dys[0] is not None:
-        refuse_unusual_backward("mx_grouped_linear", dys[0])
-        names, needs = " ".join(["dy", *ctx.saved_names]), " ".join(ctx.needs)
-        grads = dict(zip(ctx.needs, backward_op([dys[0], *ctx.saved_tensors], names, needs, *ctx.spelled), strict=True))
-    return [grads.get(name) for name in ctx.inputs], *[None] * (len(ctx.needs_input_grad) - 1)
+def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
+    if dy is None:
+        return [None] * len(ctx.inputs)
+    refuse_unusual_backward("mx_grouped_linear", dy)
+    tensors = {"dy": dy, **dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))}
+    if is_plain_eager(*tensors.values()):
+        grads = _run("backward", ctx.spec, ctx.needs, tensors)
+    else:
+        grads = dict(zip(ctx.needs, _through(backward_op, ctx.spec, ctx.needs, tensors), strict=True))
+    return list(map(grads.get, ctx.inputs))
 
 
-torch.library.register_autograd(forward_op, _gradients, setup_context=_setup_context)
+def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    tensors, names, scanned, *spelled = inputs
+    spec, named = _read(tensors, names, *spelled)
+    _save(ctx, spec, named, dict(zip(["0.y"] * spec.last + scanned.split(), output[1:], strict=True)))
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _op_backward(ctx: Any, dys: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return _gradients(ctx, dys[0]), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+torch.library.register_autograd(forward_op, _op_backward, setup_context=_setup_context)
+
+
+class MXExpertsFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor) -> Tensor:
+        """`call` is what `_run` takes. The inputs follow, for autograd to see."""
+        made = _run("forward", *call)
+        _save(ctx, call[0], call[2], {name: tensor for name, tensor in made.items() if name != "y"})
+        return made["y"]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, *_gradients(ctx, dy)
+
+
+_apply = bare_apply(MXExpertsFunction)
 
 
 def run_node(spec: Spec, inputs: Tensors) -> Tensor:
@@ -122,5 +163,8 @@ def run_node(spec: Spec, inputs: Tensors) -> Tensor:
     for index in range(spec.last + 1):
         scanned += [f"{index}.amax"] * (f"{index}.weight" in needs)
         scanned += [f"{index}.weight.amax"] * (spec.passes_on(index, needs) and f"{index}.weight.rows" not in inputs)
-    names = " ".join(inputs.keys())
-    return forward_op(list(inputs.values()), names, " ".join(scanned), to_text(spec.recipe), *spec[1:])[0]
+    if not is_plain_eager(*inputs.values()):
+        return _through(forward_op, spec, scanned, inputs)[0]
+    if not needs:
+        return _run("forward", spec, (), inputs)["y"]
+    return apply_pausing(_apply, (spec, tuple(scanned), inputs), *inputs.values())

@@ -20,7 +20,7 @@ from gpuopt.quant.linear import spec as linear
 from gpuopt.quant.operand import name_copy
 from gpuopt.quant.recipe import Recipe, quantizes_none
 from gpuopt.runtime.device import Device
-from gpuopt.runtime.plan import Tensors
+from gpuopt.runtime.plan import Later, Tensors
 
 Tensor = torch.Tensor
 _TOKENS = 128  # where passes are planned, an expert's rows are padded to a multiple of this, so that plans are few
@@ -126,7 +126,7 @@ def _activation_inputs(spec: Spec, tensors: Tensors) -> tuple[Tensor, Tensor | f
     return gate.contiguous(), up, tensors["gains"][:, None].float()
 
 
-def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
+def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors, later: Later = None) -> Tensors:
     spec, made = options[0], allocate_forward(*options, tensors, has_amax=False)
     products = _Products(device, spec, tensors)
     rows = products.project(0, _gathered(tensors, "x", spec.gathers))
@@ -138,7 +138,7 @@ def forward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tens
     return made
 
 
-def backward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors) -> Tensors:
+def backward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Tensors, later: Later = None) -> Tensors:
     spec, grads = options[0], allocate_backward(options[1], tensors)
     products, dy = _Products(device, spec, tensors), _gathered(tensors, "dy", spec.sums is not None)
     if spec.activation is not None:

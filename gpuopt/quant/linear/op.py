@@ -16,10 +16,11 @@ from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear import passes
 from gpuopt.quant.linear.spec import Gradients, Scaling, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
-from gpuopt.runtime.compat import bare_apply, saved_tensors_hooks
+from gpuopt.runtime.autograd import apply_pausing
+from gpuopt.runtime.compat import bare_apply
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
-from gpuopt.runtime.plan import Later, Tensors
+from gpuopt.runtime.plan import Tensors
 
 Tensor = torch.Tensor
 
@@ -231,17 +232,8 @@ _apply = bare_apply(MXLinearFunction)
 
 
 def run_directly(node: Node, inputs: Tensors) -> Sequence[Tensor]:
-    """The outputs, from plain tensors of which x is the first.
-
-    A checkpoint stops its repeat once the last tensor has been saved. So under saved-tensor hooks the last product
-    waits until the node has saved, and a block that ends in this node does not repeat that product.
-    """
+    """The outputs, from plain tensors of which x is the first."""
     if not torch.is_grad_enabled():
         made = {"total": inputs["x"], **passes.forward(describe(inputs["x"].device), node[:2], inputs)}
         return [made[name] for name in node.outputs]
-    later: Later = None if saved_tensors_hooks() is None else []
-    outputs = _apply((node, inputs, later), *inputs.values())
-    for finish in later or ():
-        with torch.no_grad():
-            finish()
-    return outputs
+    return apply_pausing(_apply, (node, inputs), *inputs.values())

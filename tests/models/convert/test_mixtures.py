@@ -208,7 +208,6 @@ def test_auto_goes_by_each_calls_tokens(monkeypatch, nodes):
     expected = layer(*few)
     assert list(gpuopt.convert(layer, "auto", fuse=False).converted.values()) == ["high precision"]
     monkeypatch.setattr(break_even, "_has_fp8", lambda _: True)
-    monkeypatch.setattr(break_even, "_BREAK_EVEN_EXPERT_WIDTH", 0)
     assert "tokens an expert" in gpuopt.convert(layer, "auto", fuse=False).converted[""]
     assert_same(layer(*few), expected)
     assert not nodes
