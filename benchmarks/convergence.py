@@ -84,6 +84,6 @@ def source_bytes() -> Tensor:
 
 
 def mixture_convergence() -> Iterator[Row]:
-    """The same for a small Qwen3-MoE on bytes. It trains with the balancing loss, which the held-out loss leaves out."""
+    """The same for a small Qwen3-MoE on bytes. Its balancing loss is trained on, and left out of the held-out loss."""
     if HAS_TRANSFORMERS:
         yield from _compared(MIXTURE, source_bytes())

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,13 +27,13 @@ SWEPT = (Shape(1024, 512, 64, 8), QWEN3, Shape(4096, 1408, 64, 8), MIXTRAL)
 
 
 def _layer(shape: Shape) -> torch.nn.Module:
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+    from transformers import AutoConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-    sizes = dict(
-        zip(("hidden_size", "moe_intermediate_size", "num_experts", "num_experts_per_tok"), shape, strict=True)
-    )
+    sizes = dict(hidden_size=shape.features, moe_intermediate_size=shape.hidden, num_experts=shape.experts)
+    config: Any = AutoConfig.for_model("qwen3_moe", **sizes, experts_implementation="grouped_mm")
     with torch.device("cuda"):
-        layer = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, experts_implementation="grouped_mm")).bfloat16()
+        layer = Qwen3MoeExperts(config).bfloat16()
     for weight in layer.parameters():
         torch.nn.init.normal_(weight, std=0.02)
     return layer
@@ -70,12 +70,12 @@ def steps(shape: Shape, tokens: int, skew: float = 1.0, liger: bool = False) -> 
         y = layer(x, choices, weights)
         return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
 
-    layers = {
+    layers: dict[str, Any] = {
         BASELINE: torch.compile(base, dynamic=False),
         **({"Liger": partial(_liger, base)} if liger else {}),
         "gpuopt": ours,
     }
-    works = {name: partial(step, layer) for name, layer in layers.items()}
+    works: dict[str, Work] = {name: partial(step, layer) for name, layer in layers.items()}
     expected = works[BASELINE]()
     for name, work in works.items():
         for found, true in zip(work(), expected, strict=True):

@@ -15,6 +15,7 @@ from gpuopt.quant import bitnet
 from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.dispatch import choose_path, describe_paths
+from gpuopt.quant.experts.op import arithmetic_of
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import PACKINGS
 from gpuopt.quant.linear.function import try_fused
@@ -182,6 +183,28 @@ def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     return f"error {_compare(['Y', 'dX', *names], found, expected, 5 * _LIMIT):.1e}"
 
 
+def _check_experts(device: torch.device, sizes: tuple[int, int, int]) -> str:
+    """Against one Linear at a time on the CPU. The last expert is idle."""
+    (M, K, N), recipe = sizes, arithmetic_of(describe(device), Recipe())
+    layer, choices = (
+        gpuopt.MXExperts(4, K, N // 2, device="meta", recipe=recipe),
+        torch.randint(3, (M, 2), generator=_generator),
+    )
+    names = [name for name, _ in layer.named_parameters()]
+    inputs, dy = (
+        [_random(M, K), _random(M, 2), *(_random(*stack.shape) / K**0.5 for stack in layer.parameters())],
+        _random(M, K),
+    )
+
+    def run(x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
+        return torch.func.functional_call(
+            layer, dict(zip(names, stacks, strict=True)), (x, choices.to(x.device), weights)
+        )
+
+    found, expected = ([result.flatten() for result in _train(run, inputs, dy, where)] for where in (device, "cpu"))
+    return f"error {_compare(['Y', 'dX', 'the routing weights', *names], found, expected, 2 * _LIMIT):.1e}"
+
+
 def _check_loss(device: torch.device, sizes: tuple[int, int, int], fp8_backward: bool) -> str:
     M, K, N = sizes
     inputs, target = (_random(M, K), _random(N, K) / K**0.5), torch.randint(N, (M,), generator=_generator)
@@ -254,6 +277,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N), False)
     yield "linear_cross_entropy, FP8 backward", partial(_check_loss, device, (M, K, N), True)
     yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N))
+    yield "MXExperts", partial(_check_experts, device, (M, K, N))
 
 
 def _introduce(device: torch.device) -> None:

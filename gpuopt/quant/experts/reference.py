@@ -48,7 +48,7 @@ class _Products:
                 "recipe must have grouped kernels for experts to be captured in a CUDA graph, as 'mxfp8' has; "
                 "got one that reads the groups' sizes on the host"
             )
-        bounds = pairwise([0, *self.ends.tolist()])
+        bounds = pairwise([] if self.ends.is_meta else [0, *self.ends.tolist()])
         return [(number, slice(start, end)) for number, (start, end) in enumerate(bounds) if end > start]
 
     def _operands(self, index: int, given: Tensors) -> Iterator[tuple[int, slice, Tensors]]:
