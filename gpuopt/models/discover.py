@@ -106,6 +106,13 @@ def experts_in(model: nn.Module) -> tuple[str, ...]:
     return tuple(names[0] for names in _find(model, is_experts).values())
 
 
+def uncovered_experts(model: nn.Module) -> list[str]:
+    """The parameters that look like stacks of experts, and are no layer's. They hold most of such a model's weights."""
+    named = [(name, each) for name, each in model.named_parameters() if not nn.parameter.is_lazy(each)]
+    stacks = [name for name, weight in named if "experts" in name and weight.dim() == 3]
+    return [name for name in stacks if not is_experts(model.get_submodule(name.rpartition(".")[0]))]
+
+
 def find_stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost stacks of blocks: modules that hold Linears, side by side in a container."""
     if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):

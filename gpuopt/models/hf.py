@@ -203,6 +203,10 @@ def is_trained_by_peft(names: list[str]) -> bool:
     return any(part in ("modules_to_save", "prompt_encoder") for name in names for part in name.split("."))
 
 
+def is_wrapped_by_peft(names: list[str]) -> bool:
+    return any(name.rpartition(".")[2] == "base_layer" for name in names)
+
+
 def has_adapters(model: nn.Module) -> bool:
     injected = any(type(module).__module__.startswith("peft.") for module in model.modules())
     return injected or getattr(model, "_hf_peft_config_loaded", False)

@@ -52,7 +52,7 @@ class Report:
         experts = sum(name in self.converted for name in self.experts)
         linears = len(self.converted) + len(self.skipped) - len(self.experts)
         count = f"{len(self.converted) - experts} of {linears} Linear layers"
-        count += f" and {experts} of {len(self.experts)} layers of experts" * bool(self.experts)
+        count += f" and {experts} layer{'s' * (experts != 1)} of experts" * bool(self.experts)
         lines = [f"Converted {count}, holding {share:.1%} of the parameters."]
         lines += summarize(self.converted, "converted, ") + summarize(self.skipped, "skipped, ")
         lines += summarize(self.fused, "fused, ") + summarize(self.unfused, "not fused, ")

@@ -49,7 +49,11 @@ class Experts(WithRecipe):
         return getattr(self, f"{name}_bias") if self.has_bias else None
 
     def _stack(self, name: str) -> Stack:
-        return Stack(name, stacked_weight(self, name), self._bias(name), self._kept(name))
+        fits = self._copies is not None and self._copies.purpose == self._purpose()
+        return Stack(name, stacked_weight(self, name), self._bias(name), self._kept(name) if fits else None)
+
+    def _purpose(self) -> object:
+        return self._is_one_node()  # which a hook on the activation changes
 
     def _is_one_node(self) -> bool:
         return is_one_node(self._activation(), self.has_bias, self._finish() is not None)
@@ -65,9 +69,9 @@ class Experts(WithRecipe):
         return run_experts(arguments, first, self._activation(), second, self.recipe, self._finish())
 
     def _path(self) -> str:
-        device = describe(self._device())
+        device, apart = describe(self._device()), "" if self._is_one_node() else ", a node for each projection"
         if has_grouped_kernels(device, self.recipe):
-            return f"local ({'FP8' if device.has_fp8 else 'bf16'} tensor cores), grouped"
+            return f"local ({'FP8' if device.has_fp8 else 'bf16'} tensor cores), grouped{apart}"
         is_slow = device.has_kernels and not quantizes_none(self.recipe)
         return super()._path() + ", one expert at a time, which is slow ('mxfp8' is grouped)" * is_slow
 

@@ -56,7 +56,9 @@ class FrozenExperts(Frozen, Experts):
     )
 
     def _path(self) -> str:
-        return "weight-only" if quantizes_none(self.recipe) else super()._path()
+        if not quantizes_none(self.recipe):
+            return super()._path()
+        return "weight-only" + ", one expert at a time unless it is bfloat16" * (self._dtype != torch.bfloat16)
 
     def _arithmetic(self) -> str:
         return f"format={self.format}, {super()._arithmetic()}"

@@ -38,8 +38,8 @@ class _Copies:
 class _Kept:
     """A module's copies, by their weights' names."""
 
-    def __init__(self, copies: dict[str, _Copies]) -> None:
-        self.of = copies
+    def __init__(self, copies: dict[str, _Copies], purpose: object) -> None:
+        self.of, self.purpose = copies, purpose
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # nothing would drop them from a copy of the module
@@ -66,6 +66,10 @@ class WithRecipe(nn.Module):
         """The copies of a weight, unless it has a shape that a call would refuse."""
         raise NotImplementedError
 
+    def _purpose(self) -> object:
+        """What else than the recipe decides how the copies are laid out."""
+        return None
+
     def _can_keep_copies(self) -> bool:
         weights: list[Any] = [self._parameters.get(name) for name in self._weight_names()]  # none if parametrized
         if self._is_fsdp_managed_module or not (quantizes_all(self._recipe) and all(map(is_local_float, weights))):
@@ -74,7 +78,9 @@ class WithRecipe(nn.Module):
 
     def _keep_copies(self) -> None:
         made = {name: self._quantize(name) for name in self._weight_names()}
-        self._copies = _Kept({name: _Copies(each, getattr(self, name)) for name, each in made.items() if each})
+        self._copies = _Kept(
+            {name: _Copies(each, getattr(self, name)) for name, each in made.items() if each}, self._purpose()
+        )
 
     def _kept(self, name: str) -> QuantizedWeight | None:
         """The copies of a weight, if there are any that a call can use."""

@@ -89,7 +89,7 @@ class Plan:
         allocations = {}
         for slot, buffer in zip(self._outputs.values(), outputs.values(), strict=True):
             allocations[slot] = _Allocation(slot, buffer.shape, buffer.stride(), buffer.dtype, [])
-            self._steps[uses.get(buffer.memory, [-1])[0]].allocations.append(allocations[slot])
+            self._steps[uses.get(buffer.memory, [0])[0]].allocations.append(allocations[slot])
 
         shared: dict[object, list[Memory]] = defaultdict(list)
         for memory, indices in uses.items():

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gpuopt
 from gpuopt import Recipe
-from tests.oracle import DTYPES, assert_results, assert_same, layouts, relative_error
+from tests.oracle import DTYPES, assert_results, assert_same, layouts, problem, relative_error, require_memory
 from tests.quant.experts import grouped_problem, run_grouped
 
 LOCAL = "mxfp8-local"
@@ -155,3 +155,23 @@ def test_bad_arguments(name, change, error, message):
     arguments = dict(zip(("x", "weights", "offsets", "bias"), grouped_problem("cpu", (9, 30)), strict=False))
     with pytest.raises(error, match=message):
         gpuopt.mx_grouped_linear(**arguments | {name: change(arguments[name])})
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("groups", "rows", "out_features"), [(130, 64, 4096), (2, 2**19 + 64, 4096), (2, 2**19 + 64, 4097)]
+)
+def test_more_than_2_to_the_31_elements(cuda, groups, rows, out_features):
+    """In the weights, or in x and y. The last group has the last 32 rows, and the first has the others."""
+    require_memory(40)
+    tail_x, weight, bias, tail_dy = problem(cuda, 32, 4096, out_features)
+    x, dy, weights = (
+        tail_x.new_zeros(rows, 4096),
+        tail_x.new_zeros(rows, out_features),
+        weight.new_zeros(groups, *weight.shape),
+    )
+    x[-32:], dy[-32:], weights[-1] = tail_x, tail_dy, weight
+    offsets = torch.tensor([rows - 32] * (groups - 1) + [rows], device=cuda)
+    y, dx, dw, db = run_grouped(x, weights, offsets, bias.expand(groups, -1), dy, LOCAL)
+    assert_results((y[-32:], dx[-32:], dw[-1], db[-1]), tail_x, weight, bias, tail_dy, LOCAL)
+    assert (y[:-32] == bias).all() and not dx[:-32].any() and not dw[:-1].any()

@@ -72,7 +72,7 @@ def test_small_temporaries_share_an_allocation(monkeypatch):
         plan.Plan, "_allocate", lambda self, shape, *rest: sizes.append(shape) or allocate(self, shape, *rest)
     )
     chain([])(GPU, 6, {"x": torch.ones(3, 5)})
-    assert sizes == [(5 * 512,), (3, 5), (0, 3)]
+    assert sizes == [(0, 3), (5 * 512,), (3, 5)]
 
 
 def test_the_plans_are_bounded_and_hold_no_tensor():

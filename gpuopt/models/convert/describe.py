@@ -50,10 +50,11 @@ def _described(node: Node) -> str | None:
 
 def _left_alone(model: nn.Module) -> dict[str, str]:
     linears, groups = discover.find_layers(model), dict[tuple[str, ...], list[tuple[str, int, str]]]()
+    uncovered = discover.uncovered_experts(model)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         if owner not in linears and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
-            kind = "experts in a layout that is not covered" if "experts" in name else "not a Linear's weight"
+            kind = "experts in a layout that is not covered" if name in uncovered else "not a Linear's weight"
             kind = "an embedding" if isinstance(owner, nn.Embedding) else f"{kind} ({type(owner).__name__})"
             key = tuple(part for part in name.split(".") if not part.isdecimal())
             groups.setdefault(key, []).append((name, parameter.numel(), kind))

@@ -14,6 +14,7 @@ from gpuopt.nn.frozen_experts import FrozenExperts
 from gpuopt.nn.observers import has_own_forward
 from gpuopt.quant.experts.function import Activation
 from gpuopt.quant.recipe import Recipe, quantizes_none
+from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.compat import has_hooks
 
 Tensor = torch.Tensor
@@ -48,7 +49,7 @@ class _OwnConfig:
         self.config = config
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["config"], name)
+        return getattr(object.__getattribute__(self, "config"), name)
 
 
 def _implementation(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -64,6 +65,10 @@ class ExpertsPatch(Patch, Experts):
     @property
     def config(self) -> Any:
         return _OwnConfig(vars(self)["config"]) if "forward" in vars(self) else vars(self)["config"]
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        vars(self)["config"] = config
 
     @Experts.recipe.setter  # type: ignore[attr-defined, untyped-decorator]
     def recipe(self, recipe: str | Recipe) -> None:
@@ -84,13 +89,17 @@ class ExpertsPatch(Patch, Experts):
     def _finish(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         return finish_of(self)
 
+    def _precision(self) -> torch.dtype:
+        return self.down_proj.dtype
+
     def _is_unquantized(self, rows: int) -> bool:
         return quantizes_none(self._recipe) or rows < self._least_tokens * self.down_proj.shape[0]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         arguments = resolve((hidden_states, top_k_index, top_k_weights))
         if not self._is_unquantized(arguments[1].numel()):
-            return self._mix(*arguments)
+            x = arguments[0]  # which transformers brings to the weights' dtype, and back
+            return self._mix(x if autocast_dtype(x) else x.to(self._precision()), *arguments[1:]).to(x.dtype)
         if "forward" not in vars(self):
             return self._original.forward(self, *arguments)
         eager = self._original.forward.__wrapped__  # type: ignore[attr-defined]
@@ -106,6 +115,9 @@ class ExpertsPatch(Patch, Experts):
 
 
 class FrozenExpertsPatch(ExpertsPatch, FrozenExperts):
+    def _precision(self) -> torch.dtype:
+        return self._dtype
+
     def _is_unquantized(self, rows: int) -> bool:
         return False
 

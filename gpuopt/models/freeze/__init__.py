@@ -73,7 +73,7 @@ def freeze(
             reasons[layer] = "a layer that PEFT trains"
     chosen = {layer: names for layer, names in linears.items() if reasons[layer] is None}
     skipped = {linears[layer][0]: reason for layer, reason in reasons.items() if reason}
-    uncovered = _uncovered_experts(model, linears)
+    uncovered = discover.uncovered_experts(model)
     skipped |= dict.fromkeys(uncovered, "experts in one tensor, which are not Linears, in a layout that is not covered")
     if not chosen:
         raise ValueError("\n".join(["model has nothing to freeze: every Linear is skipped.", *summarize(skipped)]))
@@ -100,16 +100,10 @@ def freeze(
     return report
 
 
-def _uncovered_experts(model: nn.Module, layers: discover.Linears) -> list[str]:
-    """They hold most of such a model's weights, so the report must say that they stay."""
-    stacks = [name for name, weight in model.named_parameters() if "experts" in name and weight.dim() == 3]
-    return [name for name in stacks if model.get_submodule(name.rpartition(".")[0]) not in layers]
-
-
 def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | None:
     """Why this layer cannot be frozen, or None if it can."""
     if discover.is_experts(layer):
-        return "already frozen" if isinstance(layer, Frozen) else experts_skip_reason(layer, packing)
+        return "already frozen" if isinstance(layer, Frozen) else experts_skip_reason(layer, names, packing)
     if isinstance(layer, Patched) or type(layer) in (MXLinear, BitLinear):
         reason = discover.REPLACED if hf.has_foreign_forward(layer) else None
     else:

@@ -24,13 +24,15 @@ def shapes_of(experts: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(stacked_weight(experts, name).shape) for name in weight_names(experts)}
 
 
-def experts_skip_reason(experts: Any, packing: Packing) -> str | None:
+def experts_skip_reason(experts: Any, names: list[str], packing: Packing) -> str | None:
     """Why these experts cannot be frozen, or None if they can. Frozen ones can be given other parts."""
     if not packing.block:
         formats = [name for name, each in PACKINGS.items() if each.block]
         return f"experts, which freeze only to {', '.join(formats)}"
     if isinstance(experts, FrozenExperts):
         return None
+    if hf.is_wrapped_by_peft(names):
+        return "PEFT has adapters on its parameters"
     if any(map(is_dtensor, discover.weights_of(experts))) or discover.is_fsdp_managed(experts):
         return "its weight is sharded"
     if not experts._parameters.keys() >= set(weight_names(experts)):

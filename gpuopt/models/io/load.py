@@ -115,7 +115,7 @@ def _find_targets(model: nn.Module, contents: Contents) -> dict[Any, _Target]:
 
 def _obstacle(layer: Any, names: list[str], saved: Layer | Stacks) -> str | None:
     if isinstance(saved, Stacks):
-        return experts_skip_reason(layer, PACKINGS[saved.format])
+        return experts_skip_reason(layer, names, PACKINGS[saved.format])
     return None if isinstance(layer, Frozen) else freeze_skip_reason(layer, names, PACKINGS[saved.format])
 
 

@@ -22,10 +22,16 @@ class Roles(NamedTuple):
     is_guess: bool  # the head is only the last Linear
 
 
+def _is_choice(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
+
+
 class _Origins:
     """Follows each Linear's output until a product mixes it with others or it is added to a residual."""
 
-    def __init__(self, linears: discover.Linears) -> None:
+    def __init__(self, model: nn.Module, linears: discover.Linears) -> None:
+        mixtures = [module for module in model.modules() if any(map(discover.is_experts, module.children()))]
+        self.beside_experts = {child for mixture in mixtures for child in mixture.children()}
         self.linears, self.called, self.routers = linears, set[nn.Module](), set[nn.Module]()
         self.spent = set[nn.Module]()  # another layer has read their outputs
         self.found: dict[int, tuple[Tensor, frozenset[nn.Module]]] = {}  # of each tensor that follows from an input
@@ -40,6 +46,8 @@ class _Origins:
         self.mark([x for x in tree_leaves((args, kwargs)) if id(x) not in self.found], frozenset())
         read = self.of((args, kwargs)) if module in self.linears else frozenset()
         output = forward(*args, **kwargs)
+        if module in self.beside_experts and any(_is_choice(x) for x in tree_leaves(output)):
+            self.routers |= self.linears.keys() & module.modules()  # however deep it is, or if it calls none
         if module in self.linears:
             self.spent |= read
             self.called.add(module)
@@ -73,7 +81,7 @@ def find_roles(model: nn.Module, linears: discover.Linears, inputs: Inputs | Non
     Raises:
         ValueError: `inputs` are given, and the forward fails on them before it calls any Linear.
     """
-    origins, heads, covered = _Origins(linears), set[nn.Module](), set[nn.Module]()
+    origins, heads, covered = _Origins(model, linears), set[nn.Module](), set[nn.Module]()
     for part, example in runs_of(model, inputs).items():
         outputs, error = (twin := Twin(origins.call, origins.watch)).run(part, example)
         twin.close()

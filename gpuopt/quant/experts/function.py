@@ -9,7 +9,7 @@ from gpuopt.ops.activation.function import swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.experts import op
-from gpuopt.quant.experts.spec import Spec, experts_of, parts_of
+from gpuopt.quant.experts.spec import Spec, experts_of, is_transposed, parts_of
 from gpuopt.quant.recipe import Recipe, get_recipe
 from gpuopt.quant.weight import QuantizedWeight
 from gpuopt.runtime.autocast import autocast_dtype
@@ -107,6 +107,8 @@ def _node(spec: Spec, inputs: Tensors, *stacks: Stack) -> Tensor:
     for index, (_, weight, bias, quantized) in enumerate(stacks):
         given = {f"{index}.weight": weight, f"{index}.bias": bias}
         inputs = inputs | {name: tensor for name, tensor in given.items() if tensor is not None}
+        if weight is not None and is_transposed(weight, parts_of(weight.shape[1], spec.gated and index == 0)):
+            spec = spec._replace(transposed=spec.transposed | 1 << index)
         if quantized is not None:
             inputs.update({f"{index}.weight.{name}": part for name, part in quantized.parts.items()})
             spec = spec._replace(format=quantized.format)
@@ -169,7 +171,7 @@ def run_experts(
     y = _node(summing, {"x": (hidden * gains[:, None]).to(dtype), **rows}, second._replace(bias=None))
     if second.bias is None:
         return y
-    shares = (choices[..., None] == torch.arange(experts, device=x.device)) * weights[..., None]
+    shares = torch.where(choices[..., None] == torch.arange(experts, device=x.device), weights[..., None], 0.0)
     return y + (shares.sum(1).to(second.bias.dtype) @ second.bias).to(y.dtype)
 
 

@@ -17,7 +17,15 @@ from gpuopt.quant.cast import run_steps
 from gpuopt.quant.cast.request import Cast, Clear, Copies, Step
 from gpuopt.quant.dispatch import Encodings, choose_encodings
 from gpuopt.quant.experts import kernels
-from gpuopt.quant.experts.spec import Spec, allocate_backward, allocate_forward, count_rows, parts_of, shapes_of
+from gpuopt.quant.experts.spec import (
+    Spec,
+    allocate_backward,
+    allocate_forward,
+    count_rows,
+    is_transposed,
+    parts_of,
+    shapes_of,
+)
 from gpuopt.quant.formats import LOCAL_BLOCK
 from gpuopt.quant.groups import TILE_ROWS, Grouping, Groups, equal_groups
 from gpuopt.quant.matmul.launcher import matmul_in_groups
@@ -41,16 +49,20 @@ def _encodings(device: Device, recipe: Recipe) -> dict[str, Encoding]:
 
 
 def _cast_weight(
-    device: Device, recipe: Recipe, tensors: Tensors, name: str, columns: bool, parts: int, amax: Tensor | None
+    weight: Tensor,
+    encoding: Encoding,
+    columns: bool,
+    layout: tuple[int, bool],
+    amax: Tensor | None,
+    copy: Operand | None,
 ) -> tuple[list[Step], Operand, tuple[int, int]]:
-    """Steps that make a stack's row copy or column copy unless it has been made, the copy, and its `Grouping`'s steps.
+    """Steps that make a stack's row copy or column copy unless that is given, the copy, and its `Grouping`'s steps.
 
-    A stack that is stored transposed is cast as it lies, with its rows for columns. It needs no amax then.
+    `layout` is what `parts_of` and `is_transposed` give.
     """
-    weight, encoding = tensors[name], _encodings(device, recipe)["w_columns" if columns else "w_rows"]
-    copy = find_copy(tensors, f"{name}.{'columns' if columns else 'rows'}", encoding)
-    if weight.stride(1) == 1 != weight.stride(2) and parts == 1:
-        weight, columns, amax = weight.mT, not columns, None
+    parts, transposed = layout
+    if transposed:
+        weight, columns = weight.mT, not columns
     number, height, width = weight.shape
     groups, steps = equal_groups(number, height, parts if columns else 1), list[Step]()
     if copy is None:
@@ -74,7 +86,7 @@ class _Pass:
         self.sources, self.places = (None if order is None else self.room(torch.int32, self.rows) for _ in range(2))
         self.groups = Groups(experts, blocks * LOCAL_BLOCK, 0, 1, *tables)
         constants = dict(EXPERTS=next_power_of_2(experts + 1), TILE=TILE_ROWS, num_warps=2)
-        lay_out = Launch(kernels.lay_out_kernel, blocks, (experts, self.rows, self.choices), constants)
+        lay_out = Launch(kernels.lay_out_kernel, blocks, (experts, self.rows, self.choices or 1), constants)
         lay_out(self.ends, None if order is None else order.contiguous(), *tables, self.sources, self.places)
 
     def room(self, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -104,9 +116,10 @@ class _Pass:
     def multiply(self, a: Operand, index: int, columns: bool, out: Tensor) -> None:
         """By a projection's weight, or in backward by its transpose."""
         name, parts = f"{index}.weight", parts_of(self.features[0][0], self.spec.gated and index == 0)
-        casts, b, steps = _cast_weight(
-            self.device, self.spec.recipe, self.tensors, name, columns, parts, self.amax(f"{name}.amax")
-        )
+        axis, layout = "columns" if columns else "rows", (parts, bool(self.spec.transposed >> index & 1))
+        encoding = self.encodings[f"w_{axis}"]
+        given = self.amax(f"{name}.amax"), find_copy(self.tensors, f"{name}.{axis}", encoding)
+        casts, b, steps = _cast_weight(self.tensors[name], encoding, columns, layout, *given)
         bias = None if columns else self.tensors.get(f"{index}.bias")
         product = Product(a, b, out, None if bias is None else bias.contiguous())
         self.steps += [*casts, partial(matmul_in_groups, self.device, product, Grouping(self.groups, False, *steps))]
@@ -214,8 +227,10 @@ def backward(device: Device, options: tuple[Spec, tuple[str, ...]], tensors: Ten
 def quantize(device: Device, options: tuple[Recipe, int], tensors: Tensors) -> Tensors:
     """Both copies of a stack of weights. `options` are the recipe and what `parts_of` gives."""
     made, (recipe, parts) = Tensors(), options
+    weight, encodings = tensors["weight"], _encodings(device, recipe)
+    layout = parts, is_transposed(weight, parts)
     for name in ("rows", "columns"):
-        steps, copy, _ = _cast_weight(device, recipe, tensors, "weight", name == "columns", parts, None)
+        steps, copy, _ = _cast_weight(weight, encodings[f"w_{name}"], name == "columns", layout, None, None)
         run_steps(device, steps)
         made |= name_copy(name, copy)
     return made

@@ -83,7 +83,7 @@ def _fake_backward(tensors: Sequence[Tensor], names: str, needs: str, *spelled: 
 
 _SCHEMA = (
     "(Tensor[] tensors, str names, str wanted, str recipe, ScalarType dtype, bool gathers, ScalarType? sums, "
-    "str? activation, bool gated, str? format) -> Tensor[]"
+    "str? activation, bool gated, str? format, int transposed) -> Tensor[]"
 )
 forward_op = define_op("mx_experts", 1, functools.partial(_run_op, "forward"), _fake_forward, _SCHEMA)
 backward_op = define_op("mx_experts_backward", 1, functools.partial(_run_op, "backward"), _fake_backward, _SCHEMA)
@@ -162,7 +162,8 @@ def run_node(spec: Spec, inputs: Tensors) -> Tensor:
     scanned = []
     for index in range(spec.last + 1):
         scanned += [f"{index}.amax"] * (f"{index}.weight" in needs)
-        scanned += [f"{index}.weight.amax"] * (spec.passes_on(index, needs) and f"{index}.weight.rows" not in inputs)
+        is_cast_again = spec.passes_on(index, needs) and f"{index}.weight.rows" not in inputs
+        scanned += [f"{index}.weight.amax"] * (is_cast_again and not spec.transposed >> index & 1)
     if not is_plain_eager(*inputs.values()):
         return _through(forward_op, spec, scanned, inputs)[0]
     if not needs:

@@ -38,6 +38,7 @@ class Spec(NamedTuple):
     activation: str | None = None
     gated: bool = False  # the activation of the first half of the first output is multiplied by the second
     format: str | None = None  # of the weights, if they are frozen
+    transposed: int = 0  # a bit for each projection that `is_transposed`. A saved-tensor hook may change the strides
 
     @property
     def last(self) -> int:
@@ -56,6 +57,11 @@ class Spec(NamedTuple):
 def parts_of(out_features: int, gated: bool) -> int:
     """In dX, gate and up are padded to whole local blocks one by one, since each is cast by itself."""
     return 2 if gated and out_features // 2 % LOCAL_BLOCK else 1
+
+
+def is_transposed(weight: torch.Tensor, parts: int) -> bool:
+    """Whether the kernels are to cast a stack as it lies, with its rows for columns. It needs no amax then."""
+    return weight.stride(1) == 1 and weight.stride(2) != 1 and parts == 1
 
 
 def experts_of(ends: torch.Tensor, rows: int) -> torch.Tensor:

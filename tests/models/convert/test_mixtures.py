@@ -1,5 +1,6 @@
 """`convert` on transformers' mixtures of experts."""
 
+import contextlib
 import copy
 import pickle
 
@@ -48,7 +49,7 @@ def test_families(real_device, nodes, family):
     expected, state, kinds = step(model, batch), dict(model.named_parameters()), list(map(type, model.modules()))
     report = gpuopt.convert(model, skip=linears(model))
     assert list(report.converted) == list(report.experts) == [f"model.layers.{depth - 1}.mlp.experts"]
-    assert "and 1 of 1 layers of experts" in repr(report) and not any("experts" in name for name in report.left_alone)
+    assert "and 1 layer of experts" in repr(report) and not any("experts" in name for name in report.left_alone)
     assert all(a is b for a, b in zip(model.parameters(), state.values(), strict=True))
     assert dict(model.named_parameters()).keys() == state.keys()
     found = step(model, batch)
@@ -124,6 +125,59 @@ def test_a_hook_on_the_activation_still_runs(nodes):
     gpuopt.convert(layer)
     layer.act_fn.register_forward_hook(lambda *_: torch.zeros(()))
     assert not layer(x, choices, weights).any() and len(nodes) == 2
+
+
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_saved_tensor_hook_may_change_a_transposed_stacks_strides(device, reuses):
+    layer = layer_of(is_transposed=True, has_bias=reuses).to(device)
+    tensors = experts.routed(device, 9, 40, 4, dtype=torch.float32)
+    gpuopt.convert(layer, "mxfp8-local")
+    expected = experts.step(layer, *tensors)
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved)
+    with gpuopt.reuse_weights(layer) if reuses else contextlib.nullcontext(), hooks:
+        assert_same(experts.step(layer, *tensors), expected)
+
+
+def test_a_hook_that_is_added_while_weights_are_reused():
+    layer, tensors = layer_of(), experts.routed("cpu", 30, 40, 4, dtype=torch.float32)
+    gpuopt.convert(layer)
+    with gpuopt.reuse_weights(layer):
+        layer.act_fn.register_forward_hook(lambda *_: None)
+        found = experts.step(layer, *tensors)
+    assert_same(found, experts.step(layer, *tensors))
+
+
+def test_what_transformers_allows_of_its_experts():
+    layer, (x, choices, weights, _) = layer_of(has_bias=True).bfloat16(), experts.routed("cpu", 30, 40, 4)
+    gpuopt.convert(layer)
+    expected = layer(x, choices, weights)
+    assert_same(layer(x.float(), choices, weights.masked_fill(choices < 0, torch.nan)), expected.float())
+    layer.config = config = copy.copy(layer.config)
+    layer.forward = layer.forward
+    assert copy.deepcopy(layer.config).to_dict() == config.to_dict()
+
+
+def test_every_linear_of_a_router_is_skipped():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.deep, self.read = nn.Linear(16, 16), nn.Linear(16, 4)
+
+        def forward(self, x):
+            return nn.functional.linear(self.deep(x).relu(), self.read.weight).topk(2)
+
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.shared, self.experts = Router(), nn.Linear(16, 16), gpuopt.MXExperts(4, 16, 8)
+
+        def forward(self, x):
+            weights, choices = self.router(x)
+            return x + self.shared(x) + self.experts(x, choices, weights)
+
+    report = gpuopt.convert(Mixture(), example_inputs=torch.randn(5, 16), head=())
+    assert [name for name, reason in report.skipped.items() if "a router" in reason] == ["router.deep", "router.read"]
+    assert list(report.converted) == ["shared"]
 
 
 def test_the_balancing_loss_with_the_fused_loss():
@@ -227,6 +281,8 @@ def test_adapters_on_the_experts_parameters(nodes):
     expected = step(model, batch)
     gpuopt.convert(model, skip=linears(model))
     assert 0 < relative_error(all_gradients(step(model, batch)), all_gradients(expected)) < 0.15 and len(nodes) == 1
+    assert "PEFT has adapters on its parameters" in gpuopt.freeze(model, "mxfp8").skipped.values()
+    assert step(model, batch).keys() == expected.keys()
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -39,7 +39,7 @@ def export(model: nn.Module, directory: str | os.PathLike[str], *, pack_experts:
         directory: Made if need be. An earlier checkpoint in it is replaced, and other files stay. If this raises, it is
             as it was.
         pack_experts: Write frozen experts packed in any format, for vLLM or SGLang. transformers reads packed experts
-            only in MXFP4, so otherwise those of the other formats are written as their decoded values.
+            only in MXFP4, so otherwise the others are written decoded. It reads an NVFP4 mixture neither way.
 
     Raises:
         ValueError: The model is not frozen, or holds something that the layouts or their loaders cannot take.

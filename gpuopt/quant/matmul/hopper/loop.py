@@ -60,6 +60,7 @@ def load_steps(
     for along in range(place[2], place[3], STEP):
         row, column, k = place[0], place[1], along
         if lines is not None:
+            gl.static_assert(STEP == 256)
             row, column, k = row + (along >> 8) * lines[0], column + (along >> 8) * lines[1], 0
         if blocks[0] is None:  # in the order that the slots come free
             tma_load(b, [column, k], claim(rings[1], count, HALF_N * STEP), slot(left, count))
