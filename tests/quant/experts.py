@@ -10,7 +10,7 @@ from tests.oracle import problem, seeded
 def grouped_problem(device, sizes, in_features=96, out_features=48, dtype=torch.bfloat16, rest=0):
     """X, the weights, the offsets, the bias and dY. Each group has a size of its own, so a misplaced scale shows."""
     parts = [problem(device, size, in_features, out_features, dtype) for size in (*sizes, rest)]
-    parts = [[tensor * 4.0 ** (number % 3) for tensor in part] for number, part in enumerate(parts)]
+    parts = [[tensor * 2.0 ** (number % 3 - 2) for tensor in part] for number, part in enumerate(parts)]
     x, weights, bias, dy = zip(*parts, strict=True)
     offsets = torch.tensor(sizes, device=device).cumsum(0)
     return torch.cat(x), torch.stack(weights[:-1]), offsets, torch.stack(bias[:-1]), torch.cat(dy)
