@@ -101,7 +101,7 @@ def experts_break_even() -> Iterator[Row]:
     """Speed against compiled bf16, by the mean number of tokens that an expert gets."""
     for shape in SWEPT if HAS_TRANSFORMERS else ():
         row: Row = {"shape": label(shape)}
-        for each in (128, 256, 384, 512, 2048):
+        for each in (256, 384, 512, 2048):
             seconds = wall_seconds(steps(shape, each * shape.experts // shape.top_k), 0.05)
             row[str(each)] = round(seconds[BASELINE] / seconds["gpuopt"], 2)
         yield row

@@ -20,7 +20,7 @@ def command(monkeypatch, capsys, *arguments):
 
 def test_passes_and_names_each_recipes_path(device, monkeypatch, capsys):
     code, output = command(monkeypatch, capsys, "check", "--device", str(device))
-    assert code == 0 and f"All {45 if describe(device).gluon else 43} checks passed" in output, output
+    assert code == 0 and f"All {46 if describe(device).gluon else 44} checks passed" in output, output
     assert all(f"\n{name}: " in output for name in RECIPES) and "torch 2." in output
 
 
@@ -35,7 +35,7 @@ def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
 
     monkeypatch.setattr(passes, "matmul", spoiled)
     code, output = command(monkeypatch, capsys, "check", "--device", "cpu")
-    assert code == 1 and "3 of 43 checks FAILED" in output
+    assert code == 1 and "3 of 44 checks FAILED" in output
     assert "RuntimeError: no such instruction" in output and "Y has a relative error of 0.03" in output
 
 

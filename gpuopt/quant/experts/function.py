@@ -14,6 +14,7 @@ from gpuopt.quant.recipe import Recipe, get_recipe
 from gpuopt.quant.weight import QuantizedWeight
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.checks import check_companion, check_dtype, check_float_tensor
+from gpuopt.runtime.compat import assert_on_device
 from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import refuse_transforms
 from gpuopt.runtime.plan import Tensors
@@ -63,7 +64,7 @@ def mx_grouped_linear(
     _check_stack(stack, "x", x, x.shape[1])
     _check_integers("offsets", offsets, x, (len(weights),))
     is_sorted = (offsets.diff(prepend=offsets.new_zeros(1)) >= 0).all() & (offsets[-1] <= x.shape[0])
-    torch._assert_async(is_sorted, "offsets must not fall, and must lie between 0 and the number of rows of x")
+    assert_on_device(is_sorted, "offsets must not fall, and must lie between 0 and the number of rows of x")
     return _node(Spec(recipe, dtype), {"x": x, "ends": offsets}, stack)
 
 

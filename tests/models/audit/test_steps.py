@@ -116,8 +116,8 @@ def test_tiny_gradients_are_measured(real_device):
 
 def test_each_input_is_released_as_its_gradient_arrives(real_device, monkeypatch):
     model, copies, alive = mlp(real_device), [], []
-    apply = probe._Tap.apply
-    monkeypatch.setattr(probe._Tap, "apply", lambda *a: copies.append(weakref.ref(a[2])) or apply(*a))
+    apply = probe.Tap.apply
+    monkeypatch.setattr(probe.Tap, "apply", lambda *a: copies.append(weakref.ref(a[2])) or apply(*a))
     for layer in model[::2]:
         layer.weight.register_hook(lambda _: alive.append([ref().device.type for ref in copies if ref() is not None]))
     audit(model, stepper(model, real_device))

@@ -66,7 +66,7 @@ def test_foreign_files(path):
 @pytest.mark.parametrize(
     ("version", "change", "message"),
     [
-        ("2", dict.clear, "format version 1 or less; got 2 .* Upgrade gpuopt"),
+        ("3", dict.clear, "format version 2 or less; got 3 .* Upgrade gpuopt"),
         ("one", len, "damaged: its format version is 'one'"),
         ("1", dict.clear, "damaged: its description"),
         ("1", lambda it: it["tied"].update(x="y"), "damaged: its description"),
