@@ -59,9 +59,7 @@ class Plan:
         allocations = self._place(outputs)
 
         slots = {(slot, 0): slot for slot in range(len(inputs) + len(allocations))}
-        self._within_inputs: list[
-            tuple[int, int, int]
-        ] = []  # the slot of each address in an input, its own, the offset
+        self._within_inputs: list[tuple[int, int, int]] = []  # an address's slot, its input's slot, and the offset
 
         def slot_of(buffer: Buffer) -> int:
             home, offset = self._homes[buffer.memory]
