@@ -29,6 +29,7 @@ if INTERPRETING and compat.HAS_TRITON:
     interpreter.correct_low_precision()
     interpreter.skip_idle_work()
     interpreter.remember_types()
+    interpreter.remember_promotions()
 
 
 def _poisoned(shape, strides, dtype, allocate=compat.empty_on_gpu):

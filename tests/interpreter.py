@@ -206,3 +206,27 @@ def remember_types():
 
     tl.block_type.__init__, tl.tensor.__init__ = block, tensor
     interpreter._get_np_dtype, interpreter._patch_builtin = numpy_dtype, patch_builtins
+
+
+def remember_promotions():
+    """Check each pair of operand types once. Most pairs need no conversion, or only one of a constant."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    known = {}
+
+    def kind(operand):
+        return operand.type.name if type(operand) is tl.tensor else (type(operand), repr(operand))
+
+    class Semantic(interpreter.TritonSemantic):
+        def binary_op_type_checking_impl(self, a, b, *options, **named):
+            key = (kind(a), kind(b), *options, *named.items())
+            if constants := known.get(key):
+                return a if constants[0] is None else constants[0], b if constants[1] is None else constants[1]
+            results = super().binary_op_type_checking_impl(a, b, *options, **named)
+            pairs = list(zip((a, b), results, strict=True))
+            if all(new is old or type(old) is not tl.tensor for old, new in pairs):
+                known[key] = [None if new is old else new for old, new in pairs]
+            return results
+
+    interpreter.TritonSemantic, interpreter.interpreter_semantic = Semantic, Semantic(interpreter.interpreter_builder)

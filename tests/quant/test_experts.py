@@ -76,14 +76,13 @@ def test_high_precision(real_device, options):
         assert relative_error(value, expected[name]) < 1e-2, name
 
 
-@pytest.mark.parametrize("trained", ["x", "weights", "gate_up_proj", "down_proj"])
-def test_each_gradient_alone(device, trained):
+def test_each_gradient_alone(device):
     layer, (x, choices, weights, dy) = make(device, tokens=12, experts=3)
-    expected = step(layer, x, choices, weights, dy)[trained]
-    leaf = {"x": x, "weights": weights, **dict(layer.requires_grad_(False).named_parameters())}[
-        trained
-    ].requires_grad_()
-    assert_same(torch.autograd.grad(layer(x, choices, weights), leaf, dy)[0], expected)
+    expected = step(layer, x, choices, weights, dy)
+    for name, leaf in {"x": x, "weights": weights, **dict(layer.requires_grad_(False).named_parameters())}.items():
+        leaf.requires_grad_()
+        assert_same(torch.autograd.grad(layer(x, choices, weights), leaf, dy)[0], expected[name])
+        leaf.requires_grad_(False)
 
 
 def test_one_expert_takes_every_choice(device):
