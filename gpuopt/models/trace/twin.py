@@ -51,8 +51,9 @@ class _OnMeta(compat.DispatchMode):  # type: ignore[misc, name-defined]
             kwargs["device"] = torch.device("meta")
         if all(tensor.is_cpu for tensor in tensors) and func.overloadpacket.__name__[-1] != "_":
             return func(*args, **kwargs)
-        is_meta = not all(tensor.is_cpu for tensor in tensors)
-        moved = compat.tree_map_only(Tensor, lambda x: x.to("meta") if is_meta else x, (args, kwargs))
+        moved: Inputs = args, kwargs
+        if not all(tensor.is_cpu for tensor in tensors) and not all(tensor.is_meta for tensor in tensors):
+            moved = compat.tree_map_only(Tensor, lambda x: x.to("meta"), moved)
         try:
             result = func(*moved[0], **moved[1])
         except (RuntimeError, NotImplementedError):
