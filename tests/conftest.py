@@ -11,6 +11,8 @@ import torch
 INTERPRETING = not torch.cuda.is_available()
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"
+    # The few small loops do not repay a pool of processes that import torch.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # A cached graph could hide a change to an op.
 _compile_cache = tempfile.TemporaryDirectory(prefix="gpuopt-inductor-")
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _compile_cache.name
@@ -58,6 +60,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers made on import
+    if INTERPRETING:  # where garbage holds no GPU memory
+        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
