@@ -6,6 +6,7 @@ import sys
 import torch
 
 from gpuopt.check import check
+from gpuopt.quant.recipe import PATHS
 
 
 def main() -> None:
@@ -16,12 +17,18 @@ def main() -> None:
     )
     default = "cuda" if torch.cuda.is_available() else "cpu"
     command.add_argument("--device", default=default, help="such as cuda:1 or cpu (default: %(default)s)")
-    name = parser.parse_args().device
+    command.add_argument("--speed", action="store_true", help="also time a Linear in each recipe and path against bf16")
+    command.add_argument("--path", choices=PATHS, help="what multiplies, as in a Recipe (default: the device's own)")
+    command.add_argument("--jobs", type=int, help="processes that compile and check (default: by cores and memory)")
+    options = parser.parse_args()
+    name = options.device
+    if options.jobs is not None and options.jobs < 1:
+        command.error(f"--jobs must be 1 or more; got {options.jobs}")
     try:
         device = torch.ones(1, device=name).cpu().to(name).device
     except (AssertionError, ImportError, RuntimeError) as error:
         command.error(f"--device must be one that PyTorch can use here; got {name!r}: {str(error).splitlines()[0]}")
-    sys.exit(0 if check(device) else 1)
+    sys.exit(0 if check(device, path=options.path, times=options.speed, jobs=options.jobs) else 1)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ from gpuopt.quant.frozen.hopper.launcher import multiply_codes
 from gpuopt.quant.frozen.launcher import unpack
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, part_types
 from gpuopt.quant.operand import allocate
-from gpuopt.runtime import device, launch
+from gpuopt.runtime import compat, device, launch
 from tests.quant.adapted import Adapted
 from tests.quant.nodes import KINDS, Block
 
@@ -154,7 +154,8 @@ def stop_after_tracing(backend, stages, *_):
 def compile_instead_of_launching(capability, options=()):
     """Make meta tensors stand for that GPU. Returns the dict that collects the compiled kernels."""
     triton.runtime.driver.set_active(OfflineDriver(capability))
-    device._known[torch.device("meta")] = device.describe_gpu(capability, sms=132)
+    device._known[torch.device("meta")] = replace(device.describe_gpu(capability, sms=132), is_proven=True)
+    compat.scaled_mm = compat.scaled_grouped_mm = lambda *_, out: None
     compiled, sampled = {}, set()
 
     def compile_only(self, arguments):
@@ -258,6 +259,7 @@ def adapted_nodes():
         (Adapted("mxfp8-local", (16, 16, 16), "mxfp8", **mlp), 4096),
         (Adapted("mxfp8-local", (64, 0, 64), "nvfp4", 0.1, widths=(4096, 1024, 1024), features=4096), 4096),
         (Adapted("mxfp8-exact", (16,), "fp8-128x128", 0.1, widths=(4096,), features=4096), 4096),
+        (Adapted("nvfp4", (0,), "nvfp4", widths=(4096,), features=4096), 4096),
         (Adapted("mxfp8-folded", (16,), "fp8-128x128", widths=(256,), features=256), 64),
     ):
         ys = node.to(torch.bfloat16)(leaf(tokens, node.layers[0].in_features))
@@ -265,9 +267,9 @@ def adapted_nodes():
 
 
 def expert_layers():
-    """One node, with gate and up padded apart; and a node for each projection, with biases."""
+    """One node, in the card's own way and with gate and up padded apart; and a node for each projection."""
     for features, hidden, bias in ((2048, 768, False), (2048, 1408, False), (1024, 1024, True)):
-        layer = gpuopt.MXExperts(64, features, hidden, bias, "meta", torch.bfloat16, recipe="mxfp8-local")
+        layer = gpuopt.MXExperts(64, features, hidden, bias, "meta", torch.bfloat16)
         y = layer(leaf(8192, features), torch.empty(8192, 8, dtype=torch.long, device="meta"), leaf(8192, 8))
         y.backward(torch.empty_like(y))
 
@@ -346,8 +348,9 @@ def other_recipes(capability):
     free = gpuopt.Recipe.named("fp8-block", scale_rounding="none")
     for rows in (64, 8192):
         gpuopt.mx_linear(x[:rows], weight, recipe=free)
-    if capability >= 100:  # sizes that Triton cannot vectorize
+    if capability >= 100:  # with sizes that Triton can vectorize, and that it cannot
         for recipe in ("mxfp8", "mxfp4", "nvfp4"):
+            gpuopt.mx_linear(x, weight, recipe=gpuopt.Recipe.named(recipe, path="triton"))
             gpuopt.mx_linear(x[:1].float(), weight[:33].float(), recipe=recipe)
 
 

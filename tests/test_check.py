@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpuopt.check import GPU_SIZES
+from gpuopt.check.cases import GPU_SIZES
 from gpuopt.quant.linear import passes
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime.device import Device, describe

@@ -6,7 +6,7 @@ from pathlib import Path
 import gpuopt
 
 PACKAGE = Path(gpuopt.__file__).parent
-LAYERS = ["runtime", "ops", "quant", "nn", "models"]
+LAYERS = ["runtime", "ops", "quant", "nn", "models", "check"]
 
 
 def test_imports_point_down():

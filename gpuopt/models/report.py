@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from gpuopt.nn.frozen import Frozen
+from gpuopt.nn.recipe import WithRecipe
 from gpuopt.runtime import compat
+from gpuopt.runtime.device import describe
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,7 +31,7 @@ class Report:
         head_is_guess: Nothing was recorded or declared, so the last Linear was taken for the head.
         left_alone: What each large weight that is not a Linear's is, by qualified name.
         experts: The names in `converted` and `skipped` that hold experts. The others are Linears.
-        slowdowns: What the installed releases of PyTorch and Triton cost in speed on a GPU, if anything.
+        slowdowns: What costs speed on a GPU, if anything: a release, the card, or a path that failed its check.
     """
 
     converted: dict[str, str]
@@ -67,6 +71,16 @@ def count_parameters(module: nn.Module) -> int:
     """Frozen weights count too."""
     frozen = sum(each._count_weights() for each in module.modules() if isinstance(each, Frozen))
     return frozen + sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
+
+
+def slowdowns_of(layers: Iterable[nn.Module]) -> tuple[str, ...]:
+    found = list(compat.slowdowns())
+    for layer in layers:
+        if isinstance(layer, WithRecipe):
+            found += layer._gpu().slowdowns
+        else:
+            found += describe(next(chain(layer.buffers(), layer.parameters())).device).slowdowns
+    return tuple(dict.fromkeys(found))
 
 
 def shown(name: str) -> str:

@@ -9,11 +9,11 @@ from torch import nn
 from gpuopt.nn.recipe import WithRecipe
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.quant.experts.function import Activation, Stack, is_one_node, quantize_stack, run_experts
-from gpuopt.quant.experts.op import has_grouped_kernels
+from gpuopt.quant.experts.paths import Route, choose_route, describe_route
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_none
 from gpuopt.quant.weight import QuantizedWeight
 from gpuopt.runtime.checks import check_choice, check_flag
-from gpuopt.runtime.device import describe
+from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
 
@@ -61,18 +61,30 @@ class Experts(WithRecipe):
     def _quantize(self, name: str) -> QuantizedWeight | None:
         if getattr(self, name).dim() != 3:
             return None
-        return quantize_stack(stacked_weight(self, name), self._recipe, name == "gate_up_proj" and self._is_one_node())
+        gated = name == "gate_up_proj" and self._is_one_node()
+        return quantize_stack(self._route(), stacked_weight(self, name), self._recipe, gated)
 
     def _mix(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first, second = [self._stack(name) for name in self._weight_names()]
         arguments = hidden_states, top_k_index, top_k_weights
         return run_experts(arguments, first, self._activation(), second, self.recipe, self._finish())
 
+    def _route(self) -> Route:
+        """That of a call in the weights' dtype, or under autocast if that is float32."""
+        shapes = [self._stack(name).shape for name in self._weight_names()]
+        dtype = torch.float16 if getattr(self, self._weight_names()[1]).dtype == torch.float16 else torch.bfloat16
+        return choose_route(self._device(), self.recipe, shapes, dtype, self.has_bias)
+
+    def _gpu(self) -> Device:
+        return self._route().device
+
     def _path(self) -> str:
-        device, apart = describe(self._device()), "" if self._is_one_node() else ", a node for each projection"
-        if has_grouped_kernels(device, self.recipe):
-            return f"local ({'FP8' if device.has_fp8 else 'bf16'} tensor cores), grouped{apart}"
-        is_slow = device.has_kernels and not quantizes_none(self.recipe)
+        route = self._route()
+        if route.is_grouped:
+            return describe_route(route.device, self.recipe) + ", a node for each projection" * (
+                not self._is_one_node()
+            )
+        is_slow = route.device.has_kernels and not quantizes_none(self.recipe)
         return super()._path() + ", one expert at a time, which is slow ('mxfp8' is grouped)" * is_slow
 
 

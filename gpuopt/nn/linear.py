@@ -46,7 +46,7 @@ class Quantized(WithRecipe, Projecting):
         return ("weight",)
 
     def _quantize(self, name: str) -> QuantizedWeight | None:
-        return quantize_weight(self._matrix(), self._recipe) if self.weight.dim() == 2 else None
+        return quantize_weight(self._gpu(), self._matrix(), self._recipe) if self.weight.dim() == 2 else None
 
     def _matrix(self) -> torch.Tensor:
         """The weight as [out_features, in_features]."""
@@ -54,6 +54,10 @@ class Quantized(WithRecipe, Projecting):
 
     def _width(self) -> int:
         return self._matrix().shape[0]
+
+    def _features(self) -> tuple[int, int]:
+        layer: Any = self  # its weight may be computed, or sharded just now
+        return layer.out_features, layer.in_features
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, Deferred):

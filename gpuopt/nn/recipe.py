@@ -1,15 +1,17 @@
 """What every module with a recipe has: that recipe, and any quantized copies of its weights that it reuses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from gpuopt.quant.dispatch import describe_paths
+from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.recipe import Recipe, get_recipe, quantizes_all, recipe_label
 from gpuopt.quant.weight import QuantizedWeight
 from gpuopt.runtime.checks import is_local_float
-from gpuopt.runtime.device import describe
+from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
 
@@ -106,11 +108,19 @@ class WithRecipe(nn.Module):
     def _device(self) -> torch.device:
         return getattr(self, self._weight_names()[0]).device
 
+    def _gpu(self) -> Device:
+        """What runs the layer's recipe where its weight now is."""
+        return device_for(self._device(), self.recipe)
+
+    def _features(self) -> Sequence[int]:
+        """The shape of the weight that its products read."""
+        return 0, 0
+
     def _path(self) -> str:
         """The arithmetic that the layer gets on the device where its weight now is."""
         if self._device().type == "meta":
             return "undecided (meta device)"
-        return describe_paths(describe(self._device()), self.recipe)
+        return describe_paths(self._gpu(), self.recipe, self._features())
 
     def _arithmetic(self) -> str:
         return f"recipe={recipe_label(self._recipe)}, path={self._path()}"

@@ -1,13 +1,16 @@
 """What a recipe gets on a device: the arithmetic and tensor cores of each product, and the encoding of each copy."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpuopt.quant.formats import FLOAT, FORMATS, MX, Format
+from gpuopt.quant.formats import E5M2, FLOAT, FORMATS, MX, Format
 from gpuopt.quant.operand import Encoding
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.device import Device
+
+SCALED_MM_WIDTH = 16  # `scaled_mm` takes a product whose width is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -15,39 +18,68 @@ class Path:
     arithmetic: str  # "local", "folded", "exact" or "native", which is exact too
     cores: str | None  # None where the reference runs
     decoded: bool  # operands are multiplied as bfloat16 values, not as codes
+    by_torch: bool = False  # `scaled_mm` multiplies, unless it refuses a shape or a dtype
 
     @property
     def folds(self) -> bool:
         return self.arithmetic in ("local", "folded")
 
     def __str__(self) -> str:
-        return f"{self.arithmetic} ({f'{self.cores} tensor cores' if self.cores else 'PyTorch reference'})"
+        cores = f"{self.cores} tensor cores" if self.cores else "PyTorch reference"
+        return f"{self.arithmetic} ({cores}{', by scaled_mm' * self.by_torch})"
+
+
+def torch_multiplies(device: Device, first: Format, second: Format, folded: bool) -> bool:
+    """Whether `scaled_mm` is in use, and has this pair on this card. `folded` is a scale for each line of both."""
+    if not device.scaled_mm:
+        return False
+    if folded:
+        return device.has_fp8 and second.element is not E5M2
+    if first.scale is FLOAT:
+        return device.has_fp8 and device.capability == 90
+    if first.element is not second.element or first.element is E5M2:
+        return False
+    return device.capability // 10 == 10 if first.is_fp4 and first.scale is MX else device.capability >= 100
 
 
 def choose_path(device: Device, recipe: Recipe, formats: tuple[str, str]) -> Path:
     """The path of the product that `recipe` gives these formats.
 
-    Hopper and Ada have FP8 tensor cores that take no block scales, so they fold MX unless told not to.
+    Hopper and Ada have FP8 tensor cores that take no block scales, so they fold MX unless told not to. `scaled_mm` has
+    no local scales.
     """
-    first, second = (FORMATS[name] for name in formats)
-    folded = first.scale is MX and (device.capability in (89, 90) if recipe.folded is None else recipe.folded)
-    arithmetic = "exact" if not folded else "local" if first.is_mxfp8 and recipe.folded is not True else "folded"
-    suits_fp8 = bool(folded) or first.scale is FLOAT
+    (first, second), is_open = (FORMATS[name] for name in formats), recipe.folded is None
+    folded = first.scale is MX and (device.has_fp8 and device.capability < 100 if is_open else bool(recipe.folded))
+    is_local = first.is_mxfp8 and (not device.scaled_mm if is_open else recipe.folded == "local")
+    arithmetic = "exact" if not folded else "local" if is_local else "folded"
+    suits_fp8 = folded or first.scale is FLOAT
     if not device.has_kernels:
         return Path(arithmetic, None, decoded=not suits_fp8)
+    by_torch = arithmetic != "local" and torch_multiplies(device, first, second, folded)
     if suits_fp8 and device.has_fp8:
-        return Path(arithmetic, "FP8", decoded=False)
+        return Path(arithmetic, "FP8", False, by_torch)
     # For FP8 beside FP4, Triton has no block-scaled instruction on sm_120.
-    if not suits_fp8 and device.has_block_scaling and first.is_fp4 == second.is_fp4:
-        return Path("native", "block-scaled", decoded=False)
+    if by_torch or (not suits_fp8 and device.has_block_scaling and first.is_fp4 == second.is_fp4):
+        return Path("native", "block-scaled", False, by_torch)
     # bfloat16 cannot hold a code times a free scale, so the matmul decodes the codes and scales its partial sums.
     return Path(arithmetic, "bf16", decoded=not (first.scale is FLOAT and recipe.scale_rounding == "none"))
 
 
-def describe_paths(device: Device, recipe: Recipe) -> str:
+def choose_paths(device: Device, recipe: Recipe, shape: Sequence[int] = (0, 0)) -> dict[str, Path]:
+    """That of each quantized product, for a weight of this shape."""
+    paths = {}
+    for product, width in zip(PRODUCTS, (shape[0], shape[1], shape[1]), strict=True):
+        if formats := getattr(recipe, product):
+            path = paths[product] = choose_path(device, recipe, formats)
+            if path.by_torch and width % SCALED_MM_WIDTH:
+                is_decoded = path.arithmetic == "native" and not device.has_block_scaling
+                paths[product] = Path("exact", "bf16", True) if is_decoded else replace(path, by_torch=False)
+    return paths
+
+
+def describe_paths(device: Device, recipe: Recipe, shape: Sequence[int] = (0, 0)) -> str:
     """The path of a recipe's quantized products, or that of each if they differ."""
-    formats = {product: getattr(recipe, product) for product in PRODUCTS}
-    paths = {product: str(choose_path(device, recipe, pair)) for product, pair in formats.items() if pair}
+    paths = {product: str(path) for product, path in choose_paths(device, recipe, shape).items()}
     if len(set(paths.values())) > 1:
         return "; ".join(f"{product} {path}" for product, path in paths.items())
     return next(iter(paths.values()), "high precision")
@@ -72,13 +104,14 @@ class Encodings(NamedTuple):
 
 def _stages(format: Format, path: Path, recipe: Recipe, is_first: bool, stochastic: bool, hadamard: bool) -> Stages:
     local = is_first and path.arithmetic == "local"
-    folded = path.folds and not local
+    folded, swizzled = path.folds and not local, path.arithmetic == "native"
     rounding = recipe.scale_rounding if format.scale is FLOAT else format.scale.roundings[0]
     if format.is_mxfp8:
-        stored = Encoding(format, rounding, folded=folded, local=local)
+        stored = Encoding(format, rounding, folded=folded, local=local, swizzled=swizzled)
         read = replace(stored, decoded=True) if path.decoded else stored
         return Stages(stored, read, read)
-    read = stored = Encoding(format, rounding, stochastic=stochastic and format.is_fp4, hadamard=hadamard)
+    stochastic &= format.is_fp4
+    read = stored = Encoding(format, rounding, stochastic=stochastic, hadamard=hadamard, swizzled=swizzled)
     if folded or path.decoded:
         read = Encoding(FORMATS["mxfp8"] if folded else format, rounding, folded=folded, decoded=path.decoded)
     return Stages(stored, stored, read)

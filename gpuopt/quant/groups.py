@@ -1,7 +1,8 @@
 """Groups of a matrix's rows, such as each expert's tokens or each expert's part of a stack of weights.
 
 In a quantized copy each group starts a local block of its own, and has one at least. So no scale spans two groups, and
-no tile of a product does. Matrices that are not quantized have no such padding.
+no tile of a product does. Matrices that are not quantized have no such padding. Nor have the codes of a swizzled row
+copy, since `scaled_grouped_mm` writes a row for each; its scales pad each group to whole tiles.
 """
 
 from typing import NamedTuple
@@ -22,9 +23,10 @@ class Groups(NamedTuple):
     Attributes:
         height: Rows in a copy, padding included. With tables, it is enough for any sizes.
         size: Rows in each of a group's equal `parts`, which are padded one by one and share their columns' scales.
-        blocks: For each block: its group, what to add to a copy's row to get the matrix's, and the end of the group
-            in the matrix. The group of a block that is left over is -1.
-        tiles: How many tiles of TILE_ROWS hold some row. Then for each, its block's three numbers and its first row.
+        blocks: For each block: its group, what to add to a copy's row to get the matrix's, the end of the group in the
+            matrix, the group's first row in a copy, and the rows in the tiles of the groups before it. The group of a
+            block that is left over is -1.
+        tiles: How many tiles of TILE_ROWS hold some row. Then for each, its block's first three and its first row.
         starts: Each group's first row in a copy, and then the end of the last.
         sources: For each row of the matrix, the row of another that it is gathered from.
     """
@@ -39,7 +41,7 @@ class Groups(NamedTuple):
     sources: Tensor | None = None
 
     def room(self, like: Tensor, width: int, encoding: Encoding, *, columns: bool) -> Operand:
-        """For a sliced copy. Folded columns have a scale in each group."""
+        """For a sliced copy, or for swizzled columns. Folded columns have a scale in each group."""
         if not columns:
             return allocate_lines(like, self.height, width, encoding)
         copy = allocate_lines(like, width, self.height, encoding)

@@ -9,6 +9,8 @@ import torch
 from gpuopt.quant.formats import FLOAT, LOCAL_BLOCK, Format
 from gpuopt.runtime.memory import empty, round_up
 
+SWIZZLE_LINES, SWIZZLE_BLOCKS = 128, 4  # whose scales lie together in a swizzled copy
+
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
@@ -30,6 +32,8 @@ class Encoding:
     hadamard: bool = False  # FP4 columns only: each block is rotated first
     # Folded or local only: codes are [slices, lines, LOCAL_BLOCK], so a tile is contiguous however long its lines are.
     sliced: bool = False
+    # One-byte scales lie as Blackwell's tensor cores read them, padded with zeros: see `cast.layout.scale_places`.
+    swizzled: bool = False
 
     @property
     def block(self) -> int:
@@ -50,13 +54,16 @@ class Encoding:
 
     @property
     def scale_padding(self) -> int:
-        """Scales are stored for a multiple of this many lines, so that TMA can fetch float32 ones."""
+        """Scales are stored for a multiple of this many lines. TMA fetches float32 ones four at a time."""
+        if self.swizzled:
+            return SWIZZLE_LINES
         return 4 if self.format.scale is FLOAT and self.for_matmul else 1
 
     @property
     def header(self) -> int:
         """Bytes before the block scales. They start with two float32: the tensor scale, and the amax."""
-        return 16 if self.format.has_tensor_scale else 0
+        aligned = SWIZZLE_LINES * SWIZZLE_BLOCKS if self.swizzled else 16  # cuBLAS gets them as if freshly allocated
+        return aligned if self.format.has_tensor_scale else 0
 
     def line_bytes(self, length: int) -> int:
         """How many bytes of codes, or decoded values, are stored for a line of `length` elements."""
@@ -130,7 +137,8 @@ def scale_grid(lines: int, length: int, encoding: Encoding) -> tuple[int, int]:
     """How many block scales are stored across the lines, and along each."""
     block, step = encoding.block, encoding.scale_step
     stored = round_up(length, encoding.padding) if encoding.for_matmul else length
-    return round_up((lines + step - 1) // step, encoding.scale_padding), (stored + block - 1) // block
+    along = round_up((stored + block - 1) // block, SWIZZLE_BLOCKS if encoding.swizzled else 1)
+    return round_up((lines + step - 1) // step, encoding.scale_padding), along
 
 
 def extent(copy: Operand) -> tuple[int, int]:
@@ -157,13 +165,17 @@ def allocate_lines(x: torch.Tensor, lines: int, length: int, encoding: Encoding,
     if encoding.sliced:
         shape = (stored // LOCAL_BLOCK, lines, LOCAL_BLOCK)
     data = empty(x, shape, torch.bfloat16 if encoding.decoded else torch.uint8)
+    return Operand(data, allocate_scales(x, lines, length, encoding), encoding)
+
+
+def allocate_scales(x: torch.Tensor, lines: int, length: int, encoding: Encoding) -> torch.Tensor | None:
     if encoding.folded:
-        return Operand(data, empty(x, (lines,), torch.float32), encoding)
+        return empty(x, (lines,), torch.float32)
     if encoding.decoded:
-        return Operand(data, None, encoding)
+        return None
     across, along = scale_grid(lines, length, encoding)
     dtype = torch.float32 if encoding.format.scale is FLOAT or encoding.local else torch.uint8
-    return Operand(data, empty(x, (encoding.header + across * along,), dtype), encoding)
+    return empty(x, (encoding.header + across * along,), dtype)
 
 
 def allocate_expanded(copy: Operand, wanted: Encoding) -> Operand:

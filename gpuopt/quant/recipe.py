@@ -10,6 +10,7 @@ from gpuopt.runtime.checks import check_choice, check_flag
 PRODUCTS = ("forward", "input_grad", "weight_grad")
 BITNET = "bitnet"  # a name that only `convert` takes: it stands for another layer, and for no `Recipe`
 BF16, AUTO = "bf16", "auto"  # names that only `convert` takes
+PATHS = ("scaled_mm", "triton", "bf16", "reference")  # each steps down to the next
 _FP4_OPTIONS = ("stochastic_rounding", "hadamard")
 
 
@@ -31,6 +32,9 @@ class Recipe:
         stochastic_rounding: Round dY stochastically wherever it is FP4.
         hadamard: Rotate each block of tokens in dW's operands, if both are FP4.
         scale_rounding: For block FP8, "up" gives power-of-two scales and "none" free ones.
+        path: What multiplies: PyTorch's "scaled_mm", gpuopt's "triton" kernels, those on "bf16" tensor cores, or the
+            plain PyTorch "reference". A product that this one cannot take gets the next that can. None is "scaled_mm"
+            on Blackwell, and "triton" elsewhere.
     """
 
     forward: tuple[str, str] | None = ("mxfp8", "mxfp8")
@@ -41,6 +45,7 @@ class Recipe:
     stochastic_rounding: bool = False
     hadamard: bool = False
     scale_rounding: str = "up"
+    path: str | None = None
 
     def __post_init__(self) -> None:
         formats = [format for product in PRODUCTS for format in _checked_formats(product, getattr(self, product))]
@@ -56,6 +61,8 @@ class Recipe:
         check_choice("scale_rounding", self.scale_rounding, FLOAT.roundings)
         if self.scale_rounding != "up" and not any(format.scale is FLOAT for format in formats):
             raise ValueError(f"scale_rounding must be 'up' in a recipe with no block FP8; got {self.scale_rounding!r}")
+        if self.path is not None:
+            check_choice("path, unless it is None,", self.path, PATHS)
 
     @staticmethod
     def named(name: str, **changes: Any) -> "Recipe":
@@ -144,7 +151,8 @@ def to_text(recipe: Recipe) -> str:
     """
     products = ["*".join(getattr(recipe, product) or ()) for product in PRODUCTS]
     options = [option for option in _FP4_OPTIONS if getattr(recipe, option)]
-    return ",".join([*products, str(recipe.folded), *options, *(["free"] if recipe.scale_rounding == "none" else [])])
+    options += ["free"] * (recipe.scale_rounding == "none") + ([recipe.path] if recipe.path else [])
+    return ",".join([*products, str(recipe.folded), *options])
 
 
 @functools.cache
@@ -154,4 +162,5 @@ def from_text(text: str) -> Recipe:
     for product, names in zip(PRODUCTS, parts, strict=False):
         fields[product] = tuple(names.split("*")) if names else None
     fields["folded"] = {"True": True, "False": False, "None": None, "local": "local"}[parts[3]]
+    fields["path"] = next((path for path in PATHS if path in parts), None)
     return Recipe(**fields, scale_rounding="none" if "free" in parts else "up")

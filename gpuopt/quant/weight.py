@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+from gpuopt.quant.cast import backend as casts
 from gpuopt.quant.cast import cast
 from gpuopt.quant.cast.request import Step
 from gpuopt.quant.dispatch import choose_encodings
-from gpuopt.quant.formats import FORMATS
+from gpuopt.quant.formats import FLOAT, FORMATS
 from gpuopt.quant.frozen import op as frozen
 from gpuopt.quant.frozen.fold import fold
 from gpuopt.quant.frozen.layout import PACKINGS, Packed
-from gpuopt.quant.operand import Encoding, LowRank, Operand, allocate_lines, name_copy
+from gpuopt.quant.operand import Encoding, LowRank, Operand, allocate_lines, allocate_scales, name_copy
 from gpuopt.quant.recipe import Recipe
 from gpuopt.runtime.checks import check_companion, check_float_tensor
-from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.device import Device
 from gpuopt.runtime.memory import empty
 from gpuopt.runtime.plan import Tensors
 from gpuopt.runtime.recording import compute
@@ -45,8 +46,7 @@ class QuantizedWeight(NamedTuple):
         return QuantizedWeight(parts, (rows, self.shape[1]), self.format)
 
 
-def quantize_weight(weight: Tensor, recipe: Recipe) -> QuantizedWeight:
-    device = describe(weight.device)
+def quantize_weight(device: Device, weight: Tensor, recipe: Recipe) -> QuantizedWeight:
     encodings = choose_encodings(device, recipe)
     copies = cast(device, weight.detach(), encodings.w_rows.stored, encodings.w_columns.stored)
     parts = name_copy("rows", copies.rows) | name_copy("columns", copies.columns)
@@ -79,6 +79,22 @@ def folded(device: Device, weight: QuantizedWeight, encoding: Encoding, columns:
     packed, (lines, length) = _packed(weight), weight.shape[:: -1 if columns else 1]
     copy = allocate_lines(packed.codes, lines, length, encoding)
     return [partial(fold, device, PACKINGS[weight.format], packed, copy, columns)], copy
+
+
+def holds(weight: QuantizedWeight, encoding: Encoding | None) -> bool:
+    """Whether a frozen weight's own codes and scales can be its row copy in this encoding, square or not."""
+    if encoding is None or encoding.folded or encoding.format.scale is FLOAT:
+        return False
+    stored = FORMATS[weight.format or ""]
+    return stored.element is encoding.format.element and stored.scale is encoding.format.scale
+
+
+def as_stored(device: Device, weight: QuantizedWeight, encoding: Encoding) -> tuple[list[Step], Operand]:
+    """Steps that make the row copy of a frozen weight that `holds` it, and that copy. Only the scales move."""
+    packed, (lines, length) = _packed(weight), weight.shape
+    codes = packed.codes.narrow(1, 0, encoding.line_bytes(length)).contiguous()
+    copy = Operand(codes, allocate_scales(codes, lines, length, encoding), encoding)
+    return [partial(casts(device).place_scales, device, packed.scales, packed.factor, copy)], copy
 
 
 def folds_in_registers(device: Device, weight: QuantizedWeight, rows: Operand, encoding: Encoding | None) -> bool:

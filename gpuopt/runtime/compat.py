@@ -21,7 +21,9 @@ _KNOWN_TRITON = ((3, 6), (3, 9))
 _substituted: list[str] = []
 
 
-def _private(path: str, substitute: Any = None) -> Any:
+def _private(path: str, substitute: Any = None, quiet: bool = False) -> Any:
+    """`quiet` is for a name that the oldest supported release lacks."""
+
     def missing(*_: Any, **__: Any) -> Any:
         raise RuntimeError(f"gpuopt needs {path.replace(':', '.')}, which torch {torch.__version__} does not have")
 
@@ -30,7 +32,8 @@ def _private(path: str, substitute: Any = None) -> Any:
     except (AttributeError, ImportError):
         if substitute is None:
             return missing
-        _substituted.append(path.replace(":", "."))
+        if not quiet:
+            _substituted.append(path.replace(":", "."))
         return substitute
 
 
@@ -67,6 +70,15 @@ tree_leaves = _private("torch.utils._pytree:tree_leaves")
 tree_map = _private("torch.utils._pytree:tree_map")
 tree_map_only = _private("torch.utils._pytree:tree_map_only")
 FakeTensor = _private("torch._subclasses:FakeTensor")
+
+
+def _copying(name: str) -> Callable[..., Any]:
+    return lambda *arguments, out, **options: out.copy_(_private(f"torch:ops.aten.{name}")(*arguments, **options))
+
+
+# The ops behind `F.scaled_mm` and `F.scaled_grouped_mm`, which unlike those write where they are told.
+scaled_mm = _private("torch:ops.aten._scaled_mm_v2.out", _copying("_scaled_mm_v2"))
+scaled_grouped_mm = _private("torch:ops.aten._scaled_grouped_mm_v2.out", _copying("_scaled_grouped_mm_v2"), quiet=True)
 
 
 def is_in_forward_ad() -> bool:
@@ -154,6 +166,8 @@ def is_known_triton() -> bool:
 
 def slowdowns() -> tuple[str, ...]:
     """What the installed releases cost in speed on a GPU, a sentence each."""
+    if torch.version.hip is not None:
+        return ("gpuopt has no kernels for ROCm, so every op runs as its PyTorch reference, and nothing is faster",)
     found = [f"torch {torch.__version__} has no {name}, so a cruder substitute is used" for name in _substituted]
     if HAS_TRITON and not is_known_triton():
         this, first, last = ("{}.{}".format(*release) for release in (triton_release(), *_KNOWN_TRITON))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpuopt.check import GPU_SIZES
+from gpuopt.check.cases import GPU_SIZES
 from gpuopt.ops.matmul import multiply
 from gpuopt.runtime.device import Device, describe
 from tests.oracle import assert_product, assert_same

@@ -1,12 +1,13 @@
 """Hopper's matmul casts an activation's gradients in its epilogue, to the bits that the standalone cast gives."""
 
+from dataclasses import replace
 from fnmatch import fnmatch
 
 import pytest
 import torch
 
 import gpuopt
-from gpuopt.check import GPU_SIZES
+from gpuopt.check.cases import GPU_SIZES
 from gpuopt.ops.matmul.config import Schedule
 from gpuopt.runtime import device as devices
 from gpuopt.runtime.device import describe, describe_gpu
@@ -170,7 +171,9 @@ def test_cuda_graph(cuda):
 def test_which_nodes_take_it(monkeypatch, change, fused):
     options = {"hidden": HIDDEN, "out": OUT, "tokens": TOKENS, "dtype": BF16, "capability": 90} | change
     meta, launched = torch.device("meta"), []
-    monkeypatch.setitem(devices._known, meta, describe_gpu(options.pop("capability"), sms=132))
+    monkeypatch.setitem(
+        devices._known, meta, replace(describe_gpu(options.pop("capability"), 132), is_proven=True, scaled_mm=False)
+    )
     monkeypatch.setattr(launcher.Launch, "run", lambda self, *_: launched.append(self))
     x, frozen = leaf(meta, options.pop("tokens"), 64, dtype=options.pop("dtype")), options.pop("frozen", None)
     node = mlp(meta, **options).to(x.dtype)

@@ -115,8 +115,8 @@ def test_compiled_graphs_hold_only_the_versioned_ops():
         torch.compile(gpuopt.mx_linear, fullgraph=True, backend=aot_autograd(fw_compiler=keep)),
     )
     assert [[op.name() for op in ops] for ops in graphs] == [
-        ["gpuopt::mx_node.v4"],
-        ["gpuopt::mx_node_backward.v4"],
+        ["gpuopt::mx_node.v5"],
+        ["gpuopt::mx_node_backward.v5"],
     ]
 
 

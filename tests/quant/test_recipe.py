@@ -20,8 +20,8 @@ NATIVE, REFERENCE = "native (block-scaled tensor cores)", "exact (PyTorch refere
         ((0, 75), [REFERENCE, REFERENCE, "folded (PyTorch reference)", REFERENCE, REFERENCE]),
         ((80, 86), [EXACT, EXACT, "folded (bf16 tensor cores)", EXACT, EXACT]),
         ((89, 90), [FOLDED, EXACT, FOLDED, EXACT, BLOCKS]),
-        ((100, 103, 120), [NATIVE, NATIVE, FOLDED, NATIVE, BLOCKS]),
-        ((121,), [EXACT, EXACT, FOLDED, EXACT, BLOCKS]),
+        ((100, 103, 110, 120, 121), [NATIVE, NATIVE, FOLDED, NATIVE, BLOCKS]),
+        ((130,), [EXACT, EXACT, FOLDED, EXACT, BLOCKS]),
     ],
 )
 def test_paths(capabilities, paths):
@@ -54,6 +54,7 @@ def test_a_named_recipe_with_changes():
         *RECIPES.values(),
         Recipe(forward=None, input_grad=("mxfp8-e5m2", "mxfp8")),
         Recipe.named("nvfp4", hadamard=False, forward=("fp8-1x128", "fp8-1x128"), scale_rounding="none"),
+        Recipe.named("fp8-block", scale_rounding="none", path="bf16"),
     ],
 )
 def test_a_recipe_crosses_the_op_boundary_whole(recipe):
@@ -74,6 +75,7 @@ def test_frozen_and_keyword_only():
         ({"input_grad": ("mxfp8", "fp8")}, ValueError, "each format in input_grad must be one of .* got 'fp8'"),
         ({"folded": "yes"}, TypeError, "folded must be True, False, 'local' or None; got 'yes'"),
         ({"forward": ("nvfp4", "mxfp4")}, ValueError, "must pair 'nvfp4' with one of 'nvfp4', 'nvfp4-16x16'; got 'mx"),
+        ({"path": "cublas"}, ValueError, "path, unless it is None, must be one of 'scaled_mm', .* got 'cublas'"),
         ({"hadamard": None}, TypeError, "hadamard must be True or False; got None"),
         ({"stochastic_rounding": True}, ValueError, "stochastic_rounding must be False in a recipe with no FP4"),
         ({"scale_rounding": "floor"}, ValueError, "scale_rounding must be one of 'up', 'none'; got 'floor'"),

@@ -7,6 +7,7 @@ import gpuopt
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.recipe import get_recipe, to_text
 from gpuopt.quant.weight import quantize_weight
+from gpuopt.runtime.device import describe
 from tests.oracle import assert_same, problem, run, seeded
 from tests.quant.nodes import KINDS, Node
 
@@ -34,7 +35,11 @@ def test_an_mlps_reused_weights_and_backward(real_device, reused):
     expected = expected, *torch.autograd.grad(expected, (x, node.norm.weight, *weights, *biases), dy)
 
     options = (to_text(gpuopt.Recipe()), x.dtype, "silu", x.dtype, torch.finfo(x.dtype).eps, 1.0, False)
-    parts = [part for weight in weights for part in quantize_weight(weight, gpuopt.Recipe()).parts.values()]
+    parts = [
+        part
+        for weight in weights
+        for part in quantize_weight(describe(weight.device), weight, gpuopt.Recipe()).parts.values()
+    ]
     given = [biases[0], x.new_empty(0, dtype=torch.uint8), biases[1]], [], parts * reused, [False] + [not reused] * 3
     with torch.no_grad():
         y, rstd, gate, up, _, _, *copies = OPS.mx_fused.v1(x, node.norm.weight, weights, *given, *options)

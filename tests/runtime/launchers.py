@@ -40,7 +40,7 @@ def pretend_to_be_hopper():
     nvidia.compile_module_from_src = lambda **_: utils
     nvidia.library_dirs = list
     nvidia.PyKernelArg = lambda **_: None
-    device._known[torch.device("cpu")] = device.describe_gpu(90, sms=2)
+    device._known[torch.device("cpu")] = device.variant(device.describe_gpu(90, sms=2), is_proven=True)
     compat.direct_gpu, compat.current_gpu = (lambda _: 0), (lambda: 0)
     torch.cuda.set_device = lambda _: None
 

@@ -53,7 +53,7 @@ def test_an_unknown_triton_is_named(monkeypatch, capsys, release, known):
     assert compat.direct_gpu(torch.device("cuda", 1)) == (1 if known else None)
 
     monkeypatch.setitem(device._known, torch.device("meta"), device.Device(90, 132))
-    monkeypatch.setattr("gpuopt.check._cases", lambda _: [])
+    monkeypatch.setattr("gpuopt.check.cases._cases", lambda *_: [])
     check(torch.device("meta"))
     reports = gpuopt.convert(torch.nn.Linear(4, 4)), gpuopt.freeze(torch.nn.Linear(4, 4), "mxfp8")
     for text in (capsys.readouterr().out, *map(str, reports)):

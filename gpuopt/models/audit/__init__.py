@@ -56,8 +56,7 @@ def audit(model: nn.Module, step: Callable[[], object], *, recipe: str | Recipe 
         raise ValueError(f"model has nothing to audit: no layer of this {type(model).__name__} can be converted")
 
     probes = {
-        layer: ExpertsProbe(recipe, next(layer.parameters()).device) if is_experts(layer) else Probe(recipe)
-        for layer, recipe in recipes.items()
+        layer: ExpertsProbe(recipe, layer) if is_experts(layer) else Probe(recipe) for layer, recipe in recipes.items()
     }
     _observe(model, step, probes)
     results = {layer: probe.results() for layer, probe in probes.items()}

@@ -13,10 +13,9 @@ from gpuopt.models.audit.probe import Probe, Tap
 from gpuopt.models.convert.experts import activation_between, finish_of
 from gpuopt.nn.experts import stacked_weight, weight_names
 from gpuopt.quant.experts.function import activated
-from gpuopt.quant.experts.op import arithmetic_of
+from gpuopt.quant.experts.paths import choose_route
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.compat import without_modes
-from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import is_in_backward
 
 Tensor = torch.Tensor
@@ -58,9 +57,13 @@ def _worse(first: Any, second: Any) -> Any:
 class ExpertsProbe(Probe):
     """Each projection has its own sums over the experts, and each figure is that of the worse projection."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, layer: Any) -> None:
         super().__init__(recipe)
-        self._projections = [Probe(arithmetic_of(describe(device), recipe)) for _ in range(2)]
+        weights = [stacked_weight(layer, name) for name in weight_names(layer)]
+        route = choose_route(
+            weights[0].device, recipe, [each.shape for each in weights], torch.bfloat16, layer.has_bias
+        )
+        self._projections = [Probe(route.arithmetic(recipe)) for _ in range(2)]
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor | None:
         given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs

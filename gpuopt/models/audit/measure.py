@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from gpuopt.quant.cast import cast, expand, reference, rules
 from gpuopt.quant.dispatch import Stages, choose_encodings, choose_path
 from gpuopt.quant.formats import FORMATS, MX
-from gpuopt.quant.linear.passes import compute_product
+from gpuopt.quant.linear.products import compute_product, device_for
 from gpuopt.quant.operand import tensor_scale
 from gpuopt.quant.recipe import Recipe
-from gpuopt.runtime.device import describe
+from gpuopt.runtime.device import Device
 
 Tensor = torch.Tensor
 
@@ -76,10 +76,11 @@ class Tally:
             self.spoiled = True
             return
         seed = torch.tensor([SEED], device=a.device)
-        encodings = choose_encodings(describe(a.device), self.recipe)
+        device = device_for(a.device, self.recipe)
+        encodings = choose_encodings(device, self.recipe)
         for counts, side, name in zip(self.counts, tiles, _COPIES[self.product], strict=True):
             for tile in side:
-                losses = _count_losses(tile, getattr(encodings, name), name.endswith("columns"), seed)
+                losses = _count_losses(device, tile, getattr(encodings, name), name.endswith("columns"), seed)
                 counts[:] = [count + loss for count, loss in zip(counts, losses, strict=True)]
 
         # For each row and each column of the result, the squared norms of folded minus exact, and of exact.
@@ -104,7 +105,7 @@ class Tally:
             folded = compute_product(
                 self.product, replace(self.recipe, folded=self.recipe.folded or "local"), a, b, seed
             )
-        folds = choose_path(describe(a.device), self.recipe, self.formats).folds
+        folds = choose_path(device_for(a.device, self.recipe), self.recipe, self.formats).folds
         self.squares["true"] += _squares(true).item()
         self.squares["error"] += _squares((folded if folds else exact) - true).item()
         self.squares["exact_error"] += _squares(exact - true).item()
@@ -136,9 +137,9 @@ def _squares(values: Tensor, dim: int | None = None) -> Tensor:
     return torch.linalg.vector_norm(values, dim=dim, dtype=torch.float64).square()
 
 
-def _count_losses(lines: Tensor, stages: Stages, columns: bool, seed: Tensor) -> list[int]:
+def _count_losses(device: Device, lines: Tensor, stages: Stages, columns: bool, seed: Tensor) -> list[int]:
     """How many of the values that a cast rounds are non-zero, how many of those it flushes, and how many it clips."""
-    device, encoding = describe(lines.device), stages.stored
+    encoding = stages.stored
     assert encoding is not None and stages.read is not None
     if columns:
         copy = cast(device, lines.T, None, encoding, None, seed)[1]

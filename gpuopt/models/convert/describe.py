@@ -11,7 +11,7 @@ from gpuopt.models.convert.lora import base_of, describe_adapter
 from gpuopt.models.convert.loss import FusedLossPatch
 from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.convert.patching import NOTES, UNDO
-from gpuopt.models.report import Report, count_parameters
+from gpuopt.models.report import Report, count_parameters, slowdowns_of
 from gpuopt.nn.bit import Ternary
 from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.linear import Quantized
@@ -127,6 +127,7 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
         head_is_guess=notes.head_is_guess,
         left_alone=_left_alone(model),
         experts=discover.experts_in(model),
+        slowdowns=slowdowns_of(converted.values()),
     )
 
 

@@ -43,6 +43,9 @@ class _Conv1D(Patch):
 class Conv1DPatch(_Conv1D, Quantized):
     """A `Conv1D` that multiplies as an `MXLinear` does."""
 
+    def _features(self) -> Any:
+        return self._matrix().shape
+
 
 class BitConv1DPatch(_Conv1D, Ternary):
     """A `Conv1D` that multiplies as a `BitLinear` does."""

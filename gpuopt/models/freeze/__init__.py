@@ -11,7 +11,7 @@ from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import UNDO, set_class
 from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.freeze.experts import experts_skip_reason, freeze_experts, pack_experts
-from gpuopt.models.report import Report, count_parameters, summarize
+from gpuopt.models.report import Report, count_parameters, slowdowns_of, summarize
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import Frozen, FrozenLinear
@@ -86,6 +86,7 @@ def freeze(
         converted_parameters=count_parameters(nn.ModuleList(chosen)),
         total_parameters=count_parameters(model),
         experts=(*discover.experts_in(model), *uncovered),
+        slowdowns=slowdowns_of(chosen),
     )
     with torch.inference_mode(False), torch.no_grad():  # a backward must be able to save the parts
         largest = {layer: _amax(layer, names[0]) for layer, names in chosen.items()}

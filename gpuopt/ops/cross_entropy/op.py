@@ -32,6 +32,7 @@ def _held(dtype: torch.dtype) -> torch.dtype:
 
 def _allocate(kind: type[Backward], x: Tensor, weight: Tensor, *arguments: Any) -> Outputs:
     summed, *wanted = arguments[-4:]
+    kind.describe(x.device)  # so that any first-use check runs while a graph is traced, and not inside it
     return empty(x, () if summed else x.shape[:1], torch.float32), *kind.allocate(x, weight, _held(x.dtype), wanted)
 
 

@@ -67,10 +67,13 @@ def _add_product(device: Device, cublas: bool, a: Tensor, b: Tensor, total: Tens
 class Backward:
     """Multiplies each chunk's gradient back, in the logits' own precision. x's gradient has `dtype`."""
 
+    describe = staticmethod(describe)
+
     def __init__(
         self, x: Tensor, weight: Tensor, chunk_size: int | None, dtype: torch.dtype, wanted: Sequence[bool]
     ) -> None:
-        self.x, self.weight, self.dtype, self.device, self.trains = x, weight, dtype, describe(x.device), wanted[1]
+        self.x, self.weight, self.dtype, self.trains = x, weight, dtype, wanted[1]
+        self.device = self.describe(x.device)
         self.config = self.choose((len(x), x.shape[1], len(weight)), chunk_size, x.is_cuda and self.device.has_kernels)
         self.start(wanted)
         if self.grads.bias is not None:

@@ -69,6 +69,7 @@ STRIPS = StripsConfig(8, 1024, warps=8)
 LOCAL_ROWS = RowsConfig(4, LOCAL_BLOCK, warps=1, turns=128, stages=3)  # with the columns' amax
 CLEAR = Tile(1024, 1, warps=4)
 FOLD_SCALES = Tile(32, 128, warps=4)
+PLACE_SCALES = Tile(128, 32, warps=4)
 
 
 def in_one_launch(height: int, width: int) -> bool:
@@ -92,11 +93,12 @@ def turns_in_groups(tile: Tile, turns: int) -> int:
     return min(1 << turns.bit_length() - 1, LOCAL_BLOCK // tile.height, 32)
 
 
-def choose_square(prologue: Prologue, beside_strips: bool, has_sums: bool) -> SquareConfig:
+def choose_square(prologue: Prologue, beside_strips: bool, has_sums: bool, swizzled: bool) -> SquareConfig:
     """It has the warps of the jobs that it shares a launch with."""
     if isinstance(prologue, str):  # bound by arithmetic, some of which a thread repeats for each of its columns
         rows = RowsConfig(16, LOCAL_BLOCK, warps=4, registers=128 if has_sums else 96)
-        return SquareConfig(LOCAL_BLOCK, 16, rows.warps, rows.registers, run=8, adjacent=4, rows=rows, lag=6)
+        run = 1 if swizzled else 8  # see `choose_cast`
+        return SquareConfig(LOCAL_BLOCK, 16, rows.warps, rows.registers, run=run, adjacent=4, rows=rows, lag=6)
     warps, lag = (STRIPS.warps, 0) if beside_strips else (4, 12)
     return SquareConfig(LOCAL_BLOCK, 32, warps, run=32 // warps, rows=RowsConfig(32, LOCAL_BLOCK, warps), lag=lag)
 

@@ -1,10 +1,13 @@
-"""The kernels that turn a copy of codes into what a device's tensor cores read: bfloat16, or folded FP8."""
+"""The kernels that turn a copy of codes into what a device's tensor cores read.
+
+That is bfloat16, or folded FP8, or the same codes with their scales in another order.
+"""
 
 import triton
 import triton.language as tl
 
 from gpuopt.quant import formats
-from gpuopt.quant.cast.layout import scale_pitch
+from gpuopt.quant.cast.layout import scale_places, store_scales
 from gpuopt.quant.cast.rounding import decode, e4m3, encode, scale_factor, scale_value
 from gpuopt.runtime.tiles import inside, offsets, span, tile_at
 
@@ -59,7 +62,7 @@ def expand_kernel(
         whole = tl.load(line_scale + lines, lines < count, 0.0)[:, None]
         factor = whole
     if not SOURCE.folded:
-        places = SOURCE.header + offsets(lines, which, 1, scale_pitch(count, SOURCE))
+        places = SOURCE.header + scale_places(lines, which, count, blocks, SOURCE)
         stored = tl.load(scale + places, inside(lines, which, count, blocks))
         if TARGET.folded:
             byte = whole.to(tl.int32, bitcast=True) >> 23
@@ -80,3 +83,26 @@ def expand_kernel(
     steps, length = span(j, WIDTH), blocks * BLOCK
     present = inside(lines, steps, count, length)
     tl.store(result + offsets(lines, steps, length, 1), tl.reshape(values, (HEIGHT, WIDTH)), present)
+
+
+@triton.jit(do_not_specialize=["count", "length"])
+def place_scales_kernel(
+    grid: tl.tensor,
+    factor: tl.tensor,
+    scale: tl.tensor,
+    count: tl.int64,
+    length: tl.int64,
+    pitch: tl.int64,
+    ENCODING: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Read a tile of a matrix of [lines, blocks] scales, and any tensor scale; write them as those of a copy."""
+    blocks = tl.cdiv(length, ENCODING.block)
+    i, j = tile_at(tl.program_id(0), tl.maximum(blocks, 1), WIDTH)
+    lines, which = span(i, HEIGHT), span(j, WIDTH)
+    stored = tl.load(grid + offsets(lines, which, pitch, 1), inside(lines, which, count, blocks), 0)
+    store_scales(stored, scale, (i, j, count, length), ENCODING, False)
+    if ENCODING.header > 0 and tl.program_id(0) == 0:
+        places = tl.arange(0, ENCODING.header)
+        tl.store(scale + places, tl.load(factor + places, places < 4, 0))

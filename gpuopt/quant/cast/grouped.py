@@ -27,20 +27,53 @@ def tile_of(index: tl.tensor, matrix: tl.tuple, height: tl.tensor, WIDTH: tl.con
 
 @triton.jit
 def group_at(sources: tl.tuple, row: tl.tensor, matrix: tl.tuple, JOB: tl.constexpr) -> tl.tuple:
-    """Where the columns of a row's group start among all groups', what to add to get x's row, and where those end."""
+    """Where the columns of a row's group start among all groups', what to add to get x's row, and where those end.
+
+    In groups, its first row follows, and its first line of swizzled scales.
+    """
     if not JOB.parts:
-        found = (0, 0, matrix[0])
+        found = (0, 0, matrix[0])  # type: tl.tuple
     else:
         block = (row // SLICE).to(tl.int32)
         if sources[5] is None:
             each = tl.cdiv(matrix[8], SLICE)
             part = block // each
             group, shift, end = part // JOB.parts, part * (matrix[8] - each * SLICE), (part + 1) * matrix[8]
+            firsts = (part * each * SLICE, 0)
         else:
-            entry = sources[5] + 4 * block
+            entry = sources[5] + 5 * block
             group, shift, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        found = (group * matrix[1], shift, end)
+            firsts = (tl.load(entry + 3), tl.load(entry + 4))
+        found = (group * matrix[1], shift, end) + firsts
     return found
+
+
+@triton.jit
+def rows_of_group(place: tl.tuple, pitch: tl.tensor, group: tl.tuple, HEIGHT: tl.constexpr) -> tl.tuple:
+    """Where a group's codes and scales start in a swizzled row copy, and a tile's place among its rows alone."""
+    first = group[3].to(tl.int64) + group[1]
+    within = (place[0] - group[3] // HEIGHT, place[1], group[2] - first, place[3])
+    return first * pitch, group[4].to(tl.int64) * (pitch // 32), within
+
+
+@triton.jit
+def columns_of_group(
+    place: tl.tuple, group: tl.tuple, HEIGHT: tl.constexpr, STACKED: tl.constexpr, HALF: tl.constexpr
+) -> tl.tuple:
+    """The same of a column copy, where each group's scales are swizzled by themselves.
+
+    Its codes lie beside those of the group before, with their padding, or if STACKED below them. HALF says which
+    half of a copy's lines these are, if they are not all.
+    """
+    j, i, width, _ = place
+    start = tl.multiple_of(group[3].to(tl.int64), SLICE)
+    size = group[2] - start - group[1]
+    if STACKED:
+        codes, scales, length = (start + group[1]) * width, start + group[1], size
+    else:
+        length = tl.maximum(tl.cdiv(size, SLICE), 1) * SLICE
+        codes, scales = start, start if HALF is None else 2 * start + HALF * length
+    return codes, scales * (width // 32), (j, i - start // HEIGHT, width, length)
 
 
 @triton.jit

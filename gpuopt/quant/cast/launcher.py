@@ -16,7 +16,7 @@ from gpuopt.quant.cast.kernels import Job, cast_kernel, pack_sizes, scan_kernel
 from gpuopt.quant.cast.prologues import Prologue
 from gpuopt.quant.cast.request import Cast, Clear, Copies, NormTensors, Softmax, Step
 from gpuopt.quant.formats import LOCAL_BLOCK
-from gpuopt.quant.operand import Encoding, Operand, allocate_expanded
+from gpuopt.quant.operand import Encoding, Operand, allocate_expanded, extent
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.launch import Launch, Tile
 from gpuopt.runtime.memory import cdiv, empty, round_up
@@ -89,9 +89,10 @@ def _choose(device: Device, cast: Cast, beside_strips: bool = False) -> _Tiles:
     row_major = x.stride(1) == 1 or prologue is not None
     scan_rows, scan_columns = (any(_lacks_amax(copies, axis) for copies in cast.targets) for axis in (0, 1))
     local_rows, local_columns = (any(_if_local(copies.pair[axis]) for copies in cast.targets) for axis in (0, 1))
+    local_rows |= cast.sums_gains  # which it does a slice at a time too
     has_columns = any(copies.columns is not None or copies.sums is not None for copies in cast.targets)
     has_sums = cast.groups is not None or any(copies.sums is not None for copies in cast.targets)  # or the gains'
-    square = config.choose_square(prologue, beside_strips, has_sums)
+    square = config.choose_square(prologue, beside_strips, has_sums, encoding.swizzled)
     rows = (config.LOCAL_ROWS if scan_columns else square.rows) if local_rows else None
     whole_rows = isinstance(prologue, Norm) if local_rows else prologue is not None or (scan_rows and row_major)
     if whole_rows and encoding.format.is_mxfp8 and _fits_rows(device, cast):
@@ -268,3 +269,10 @@ def expand(device: Device, copy: Operand, wanted: Encoding) -> Operand:
     write = Launch(expand_kernels.expand_kernel, tile.programs(lines, length), scalars, constants)
     write(copy.data, copy.scale, result.data, result.scale if wanted.folded else None)
     return result
+
+
+def place_scales(device: Device, grid: Tensor, factor: Tensor | None, copy: Operand) -> None:
+    (lines, length), tile = extent(copy), config.PLACE_SCALES
+    programs = tile.programs(max(lines, 1), max(cdiv(length, copy.encoding.block), 1))
+    scalars, constants = (lines, length, grid.stride(0)), tile.constants(ENCODING=copy.encoding)
+    Launch(expand_kernels.place_scales_kernel, programs, scalars, constants)(grid, factor, copy.scale)

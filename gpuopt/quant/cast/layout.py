@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from gpuopt.quant.formats import LOCAL_BLOCK
+from gpuopt.quant.operand import SWIZZLE_BLOCKS, SWIZZLE_LINES
 from gpuopt.runtime.tiles import inside, offsets, span
 
 SLICE = tl.constexpr(LOCAL_BLOCK)
+_TALL, _WIDE = tl.constexpr(SWIZZLE_LINES), tl.constexpr(SWIZZLE_BLOCKS)
 
 
 @triton.constexpr_function
@@ -26,6 +28,41 @@ def scale_pitch(count: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scale_places(
+    lines: tl.tensor, blocks: tl.tensor, count: tl.tensor, along: tl.tensor, ENCODING: tl.constexpr
+) -> tl.tensor:
+    """Where these scales lie after any header, in a copy for a matmul that has `along` blocks in each line.
+
+    Swizzled, those of 128 lines and 4 blocks are 512 bytes, as [line % 32, line // 32, block]. Such tiles lie in
+    reading order.
+    """
+    if ENCODING.swizzled:
+        tiles = lines // _TALL * tl.cdiv(along, _WIDE)
+        down = tiles.to(tl.int64) * 512 + (lines.to(tl.int32) & 31) * 16 + (lines.to(tl.int32) >> 5 & 3) * 4
+        places = down[:, None] + (blocks // _WIDE * 512 + blocks % _WIDE)[None, :]
+    else:
+        places = offsets(lines, blocks, 1, scale_pitch(count, ENCODING))
+    return places
+
+
+@triton.jit
+def _pad_scales(
+    scale: tl.tensor, shape: tl.constexpr, place: tl.tuple, pitch: tl.tensor, ENCODING: tl.constexpr
+) -> None:
+    """Zero the padding that follows a tile's swizzled scales, if it is the last down or along. `place` is in blocks."""
+    i, j, count, along = place
+    top, left = tl.cast(i, tl.int64) * shape[0], tl.cast(j, tl.int64) * shape[1]
+    bottom = tl.where(top + shape[0] < count, top + shape[0], tl.cdiv(count, _TALL) * _TALL)
+    right = tl.where(left + shape[1] < along, left + shape[1], tl.cdiv(along, _WIDE) * _WIDE)
+    if (top < count) & (left < along) & ((bottom > count) | (right > along)):
+        for line in range(top, bottom, 32):
+            for block in range(left, right, _WIDE):
+                lines, blocks = line + tl.arange(0, 32), block + tl.arange(0, _WIDE)
+                is_padding = inside(lines, blocks, bottom, right) & ~inside(lines, blocks, count, along)
+                tl.store(scale + scale_places(lines, blocks, count, pitch, ENCODING), 0, is_padding)
+
+
+@triton.jit
 def store_scales(
     stored: tl.tensor,
     scale: tl.tensor,
@@ -34,7 +71,7 @@ def store_scales(
     TRANSPOSED: tl.constexpr,
     pitch: tl.tensor = None,
 ) -> None:
-    """A sliced copy needs the `pitch` of its codes, since it may be some of the lines of another."""
+    """A copy may be a part of another: a sliced one, or swizzled rows. The `pitch` of its codes tells the whole."""
     i, j, count, length = place
     lines, which, across = span(i, stored.shape[0]), span(j, stored.shape[1]), scale_pitch(count, ENCODING)
     along = tl.cdiv(length, ENCODING.block)
@@ -45,7 +82,12 @@ def store_scales(
     places = offsets(lines, which, 1, across) if TRANSPOSED or ENCODING.for_matmul else offsets(lines, which, along, 1)
     if ENCODING.sliced:
         places = offsets(lines, which, 1, pitch // SLICE)
+    if ENCODING.swizzled:
+        across, blocks = count, along if pitch is None or TRANSPOSED else pitch // ENCODING.block
+        places = scale_places(lines, which, count, blocks, ENCODING)
     tl.store(scale + ENCODING.header + places, stored.to(scale.dtype.element_ty), inside(lines, which, across, along))
+    if ENCODING.swizzled:
+        _pad_scales(scale + ENCODING.header, stored.shape, (i, j, count, along), blocks, ENCODING)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpuopt.quant.cast.grouped import group_at, read_rows, store_gain_sums, tile_of
+from gpuopt.quant.cast.grouped import columns_of_group, group_at, read_rows, rows_of_group, store_gain_sums, tile_of
 from gpuopt.quant.cast.layout import SLICE, encoding_of, line_bytes, store_codes, store_scales, store_sums
 from gpuopt.quant.cast.rounding import (
     abs_bits,
@@ -79,6 +79,23 @@ def store_copy(
 
 
 @triton.jit
+def _store_rows(
+    tile: tl.tensor,
+    target: tl.tuple,
+    place: tl.tuple,
+    pitch: tl.tensor,
+    group: tl.tuple,
+    ENCODING: tl.constexpr,
+    JOB: tl.constexpr,
+) -> None:
+    data, scale = target[:2]
+    if JOB.parts and ENCODING.swizzled:
+        codes, scales, place = rows_of_group(place, pitch, group, tile.shape[0])
+        data, scale = data + codes, scale + scales
+    store_copy(tile, (data, scale, target[2]), place, pitch, ENCODING, False, JOB)
+
+
+@triton.jit
 def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.tuple, JOB: tl.constexpr) -> None:
     """Read tiles one below the other; write their row copies, or else raise their rows' amax. Then raise the columns'.
 
@@ -111,7 +128,7 @@ def cast_rows(sources: tl.tuple, targets: tl.tuple, place: tl.tuple, matrix: tl.
             _raise_amax(target[2], tile, 1, rows, height)
             if target[0] is not None:
                 where = (band, j, height, matrix[1])
-                store_copy(tile, target[:3], where, matrix[4], encoding_of(JOB, n, 0), False, JOB)
+                _store_rows(tile, target, where, matrix[4], group, encoding_of(JOB, n, 0), JOB)
         amaxes = raised
     if JOB.kind == "rows":
         for n in tl.static_range(len(JOB.encodings)):
@@ -128,6 +145,11 @@ def _store_line_scales(
         lines = span(i, LINES)
         amax = abs_bits(tl.load(copy[2] + first + lines, lines < count))
         tl.store(copy[1] + first + lines, scale_value(scale_byte(amax, ENCODING)), lines < count)
+
+
+@triton.constexpr_function
+def _half(job: tl.constexpr, target: int) -> int | None:
+    return target - 1 if target and len(job.encodings) == 3 else None
 
 
 @triton.jit
@@ -172,11 +194,17 @@ def _cast_tile(
         if RUN > 1:
             tile = tl.reshape(tl.permute(tl.reshape(tile, (RUN, HEIGHT // RUN, WIDTH)), (1, 0, 2)), (HEIGHT, WIDTH))
         if target[0] is not None and JOB.kind == "tiles":
-            store_copy(tile, target[:3], (i, j, height, width), matrix[4], encoding_of(JOB, n, 0), False, JOB)
+            _store_rows(tile, target, (i, j, height, width), matrix[4], group, encoding_of(JOB, n, 0), JOB)
         if target[3] is not None:
             # In groups, the gradients may be halves of one copy.
-            place, pitch = (j, i, width, height), width * SLICE if JOB.parts and n == 0 else matrix[5]
-            store_copy(tl.trans(tile), target[3:6], place, pitch, encoding_of(JOB, n, 1), True, JOB, group[0])
+            place, pitch = (j, i, width, height), matrix[5]
+            copy = target[3:6]
+            if JOB.parts and encoding_of(JOB, n, 1).swizzled:
+                codes, scales, place = columns_of_group(place, group, HEIGHT, sources[5] is None, _half(JOB, n))
+                copy = (target[3] + codes, target[4] + scales, target[5])
+            elif JOB.parts and n == 0:
+                pitch = width * SLICE
+            store_copy(tl.trans(tile), copy, place, pitch, encoding_of(JOB, n, 1), True, JOB, group[0])
         store_sums(tl.sum(tile, 0), target[6], i, j, width)
 
 

@@ -1,5 +1,7 @@
 """Casts in plain PyTorch: the oracle for the kernels, and the path on devices without them."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -7,8 +9,10 @@ from einops import rearrange
 from gpuopt.quant.cast import rules
 from gpuopt.quant.cast.request import Copies
 from gpuopt.quant.formats import FOLD_HEADROOM, NV_RANGE, Format
-from gpuopt.quant.operand import Encoding, Operand, allocate_expanded, extent, scale_grid
+from gpuopt.quant.operand import SWIZZLE_BLOCKS, SWIZZLE_LINES, Encoding, Operand, allocate_expanded, extent, scale_grid
 from gpuopt.runtime.device import Device
+
+_PLAIN, _SWIZZLED = "(down fourth line) (along block)", "down along line fourth block"
 
 
 def _as_blocks(lines: torch.Tensor, block: int) -> torch.Tensor:
@@ -31,7 +35,31 @@ def _stored_scales(copy: Operand) -> torch.Tensor:
     assert copy.scale is not None
     lines, length = extent(copy)
     across, along = scale_grid(lines, length, copy.encoding)
-    return copy.scale[copy.encoding.header :].view(along, across).t()[:lines]
+    grid = copy.scale[copy.encoding.header :]
+    if not copy.encoding.swizzled:
+        return grid.view(along, across).t()[:lines]
+    tiles = grid.view(across // SWIZZLE_LINES, along // SWIZZLE_BLOCKS, 32, 4, SWIZZLE_BLOCKS)
+    return rearrange(tiles, f"{_SWIZZLED} -> {_PLAIN}")[:lines, : length // copy.encoding.block]
+
+
+def _write_scales(copy: Operand, grid: torch.Tensor, is_transposed: bool, *header: torch.Tensor) -> None:
+    """From [lines, blocks], and the float32 numbers of any header."""
+    assert copy.scale is not None
+    if copy.encoding.swizzled:
+        padded = F.pad(grid, (0, -grid.shape[1] % SWIZZLE_BLOCKS, 0, -grid.shape[0] % SWIZZLE_LINES))
+        tiles = padded.shape[0] // SWIZZLE_LINES, padded.shape[1] // SWIZZLE_BLOCKS
+        grid = rearrange(padded, f"{_PLAIN} -> {_SWIZZLED}", down=tiles[0], along=tiles[1], line=32, block=4, fourth=4)
+    elif is_transposed:
+        grid = grid.t()
+    copy.scale[copy.encoding.header :] = grid.flatten()
+    if header:
+        numbers = torch.cat(header).view(torch.uint8)
+        copy.scale[: copy.encoding.header] = F.pad(numbers, (0, copy.encoding.header - len(numbers)))
+
+
+def place_scales(device: Device, grid: torch.Tensor, factor: torch.Tensor | None, copy: Operand) -> None:
+    blocks = extent(copy)[1] // copy.encoding.block
+    _write_scales(copy, grid[:, :blocks], True, *([] if factor is None else [factor]))
 
 
 def values_of(copy: Operand) -> torch.Tensor:
@@ -75,9 +103,10 @@ def _write_copy(
     encoding, format = copy.encoding, copy.encoding.format
     lines = (x.t() if columns else x).float()
     count, length = lines.shape
-    across, along = scale_grid(count, length, encoding)
-    # Padding is quantized like the rest, as zeros.
-    padding = (0, along * encoding.block - length, 0, -count % encoding.scale_padding)
+    plain = replace(encoding, swizzled=False)
+    along = scale_grid(count, length, plain)[1]
+    # Padding is quantized like the rest, as zeros, but for what swizzling adds.
+    padding = (0, along * encoding.block - length, 0, -count % plain.scale_padding)
     blocks = F.pad(lines, padding).unflatten(-1, (along, encoding.block))
     if encoding.hadamard:
         blocks = rules.rotate(blocks, x.dtype)
@@ -102,12 +131,9 @@ def _write_copy(
     if copy.scale is not None and encoding.folded:
         copy.scale.copy_(rules.scale_value(scale[:, 0]))
     elif copy.scale is not None:
-        grid = copy.scale[encoding.header :]
-        grid = grid.view(along, across).t() if columns or encoding.for_matmul else grid.view(across, along)
-        grid.copy_(rules.scale_value(scale) if encoding.local else scale[:: encoding.scale_step])
-        if tensor_amax is not None:
-            header = torch.cat((rules.divide(tensor_amax, NV_RANGE), tensor_amax))
-            copy.scale[: encoding.header] = F.pad(header, (0, 2)).view(torch.uint8)
+        grid = rules.scale_value(scale) if encoding.local else scale[:: encoding.scale_step]
+        header = () if tensor_amax is None else (rules.divide(tensor_amax, NV_RANGE), tensor_amax)
+        _write_scales(copy, grid, columns or encoding.for_matmul, *header)
 
 
 def sum_columns(x: torch.Tensor, sums: torch.Tensor) -> None:

@@ -72,9 +72,9 @@ class Cast(NamedTuple):
     an activation   any factor, any dy     of its result times the factor; then, given dy, of dx and of any dfactor
     a Softmax       what `score` noted     of the gradient. Only kernels take this one
 
-    Only kernels take `groups` too. The copies are then sliced, a column has an amax in each group, and the sums have a
-    row for each block. An activation's others may go on with a gain for each row of its result, and with cleared room
-    for that gain's gradient, as [slices, rows] partial sums.
+    Only kernels take `groups` too. The copies are then sliced or swizzled, a column has an amax in each group, and the
+    sums have a row for each block. An activation's others may go on with a gain for each row of its result, and with
+    cleared room for that gain's gradient, as [slices, rows] partial sums.
     """
 
     x: Tensor
@@ -91,6 +91,10 @@ class Cast(NamedTuple):
     @property
     def encodings(self) -> list[Encoding]:
         return [encoding for target in self.targets for encoding in target.encodings if encoding is not None]
+
+    @property
+    def sums_gains(self) -> bool:
+        return self.groups is not None and len(self.others) > 3 and self.others[3] is not None
 
     def without_copies(self) -> "Cast":
         """The same matrices, for a later step. Any sum has been written by then."""

@@ -9,13 +9,13 @@ from gpuopt.ops.activation.function import swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.experts import op
+from gpuopt.quant.experts.paths import Route
 from gpuopt.quant.experts.spec import Spec, experts_of, is_transposed, parts_of
 from gpuopt.quant.recipe import Recipe, get_recipe
 from gpuopt.quant.weight import QuantizedWeight
 from gpuopt.runtime.autocast import autocast_dtype
 from gpuopt.runtime.checks import check_companion, check_dtype, check_float_tensor
 from gpuopt.runtime.compat import assert_on_device
-from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import refuse_transforms
 from gpuopt.runtime.plan import Tensors
 
@@ -183,9 +183,8 @@ def activated(both: Tensor, activation: Activation) -> Tensor:
     return swiglu(*both.chunk(2, 1), activation=kind) if gated else ACTIVATIONS[kind][0](both)
 
 
-def quantize_stack(weight: Tensor, recipe: Recipe, gated: bool) -> QuantizedWeight:
+def quantize_stack(route: Route, weight: Tensor, recipe: Recipe, gated: bool) -> QuantizedWeight:
     """Both copies of a stack's weights. `gated` says that it is the first of one gated node."""
-    device, (_, out_features, in_features) = describe(weight.device), weight.shape
-    quantize = op.backend(device, recipe, [weight.shape]).quantize
-    parts = quantize(device, (recipe, parts_of(out_features, gated)), {"weight": weight.detach()})
+    _, out_features, in_features = weight.shape
+    parts = route.backend.quantize(route.device, (recipe, parts_of(out_features, gated)), {"weight": weight.detach()})
     return QuantizedWeight(parts, (out_features, in_features))

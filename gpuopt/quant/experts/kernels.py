@@ -44,10 +44,12 @@ def lay_out_kernel(
     is_owner = (first_blocks <= block) & (block < first_blocks + own_blocks)
     group, end = tl.max(tl.where(is_owner, each, -1), 0), tl.sum(tl.where(is_owner, last, 0), 0)
     shift = tl.sum(tl.where(is_owner, last - sizes - first_blocks * SLICE, 0), 0)
-    _store_entry(blocks + 4 * block, (group, shift, end), True)
-    first_tile = tl.sum(
-        tl.where(each < group, own_tiles, tl.where(is_owner, (block - first_blocks) * (SLICE // TILE), 0)), 0
+    first_block, before = (
+        tl.sum(tl.where(is_owner, first_blocks, 0), 0),
+        tl.sum(tl.where(each < group, own_tiles, 0), 0),
     )
+    _store_entry(blocks + 5 * block, (group, shift, end, first_block * SLICE, before * TILE), True)
+    first_tile = before + (block - first_block) * (SLICE // TILE)
     for n in tl.static_range(SLICE // TILE):
         row = block * SLICE + n * TILE
         _store_entry(tiles + 4 * (1 + first_tile + n), (group, shift, end, row), row + shift < end)

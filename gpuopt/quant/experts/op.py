@@ -1,4 +1,4 @@
-"""The experts' node as a registered op and, for plain eager calls, directly; and the choice of its path.
+"""The experts' node as a registered op and, for plain eager calls, directly.
 
 The op takes its tensors as a list and their names as a string, and then the spec, spelled out.
 """
@@ -6,65 +6,43 @@ The op takes its tensors as a list and their names as a string, and then the spe
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gpuopt.quant.experts import reference
 from gpuopt.quant.experts.frozen import decode
+from gpuopt.quant.experts.paths import Route, choose_route
 from gpuopt.quant.experts.spec import Spec, allocate_backward, allocate_forward, shapes_of
-from gpuopt.quant.formats import FORMATS
-from gpuopt.quant.recipe import PRODUCTS, Recipe, from_text, to_text
+from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.quant.weight import FROZEN_PARTS
 from gpuopt.runtime.autograd import apply_pausing
 from gpuopt.runtime.compat import bare_apply
-from gpuopt.runtime.device import Device, backend_of, describe
 from gpuopt.runtime.library import define_op, is_plain_eager, is_training, refuse_unusual_backward
 from gpuopt.runtime.plan import Later, Tensors
 
 Tensor = torch.Tensor
-_backend = backend_of(__package__)
-
-
-@functools.cache
-def has_grouped_kernels(device: Device, recipe: Recipe) -> bool:
-    """They take MXFP8 in local arithmetic. A recipe that leaves the arithmetic open gets that on every card."""
-    pairs = [getattr(recipe, product) for product in PRODUCTS]
-    is_mxfp8 = all(pair is not None and all(FORMATS[name].is_mxfp8 for name in pair) for pair in pairs)
-    return device.has_kernels and is_mxfp8 and recipe.folded in (None, "local")
-
-
-def arithmetic_of(device: Device, recipe: Recipe) -> Recipe:
-    """The recipe by which a Linear would multiply as each expert does."""
-    return replace(recipe, folded="local") if has_grouped_kernels(device, recipe) else recipe
-
-
-def backend(device: Device, recipe: Recipe, features: Sequence[Sequence[int]]) -> Any:
-    """The launcher or the reference, for weights of these shapes."""
-    is_grouped = has_grouped_kernels(device, recipe) and all(size > 0 for shape in features for size in shape)
-    return _backend(device) if is_grouped else reference
 
 
 def _read(tensors: Sequence[Any], names: str, recipe: str, *others: Any) -> tuple[Spec, Tensors]:
     return Spec(from_text(recipe), *others), dict(zip(names.split(), tensors, strict=True))
 
 
-def _backend_of(spec: Spec, tensors: Tensors) -> Any:
-    return backend(describe(tensors["x"].device), spec.recipe, spec.features(shapes_of(tensors)))
+def _route(spec: Spec, tensors: Tensors) -> Route:
+    shapes = [(tensors["ends"].shape[0], *shape) for shape in spec.features(shapes_of(tensors))]
+    return choose_route(tensors["x"].device, spec.recipe, shapes, spec.dtype, "0.bias" in tensors)
 
 
 def _run(which: str, spec: Spec, wanted: tuple[str, ...], tensors: Tensors, later: Later = None) -> Tensors:
     """The forward or the backward. Frozen weights are decoded for it."""
-    function = getattr(_backend_of(spec, tensors), which)
+    route = _route(spec, tensors)
     if spec.format is not None:
         features, tensors = spec.features(shapes_of(tensors)), dict(tensors)
         for index, (_, width) in enumerate(features):
             parts = {part: tensors.pop(name) for part in FROZEN_PARTS if (name := f"{index}.weight.{part}") in tensors}
             tensors[f"{index}.weight"] = decode(parts, spec.format, width, spec.dtype)
         spec = spec._replace(format=None)
-    return function(describe(tensors["x"].device), (spec, wanted), tensors, later)
+    return getattr(route.backend, which)(route.device, (spec, wanted), tensors, later)
 
 
 def _run_op(which: str, tensors: Sequence[Tensor], names: str, wanted: str, *spelled: Any) -> list[Tensor]:
@@ -74,7 +52,7 @@ def _run_op(which: str, tensors: Sequence[Tensor], names: str, wanted: str, *spe
 
 def _fake_forward(tensors: Sequence[Tensor], names: str, scanned: str, *spelled: Any) -> list[Tensor]:
     spec, named = _read(tensors, names, *spelled)
-    return list(allocate_forward(spec, scanned.split(), named, _backend_of(spec, named) is not reference).values())
+    return list(allocate_forward(spec, scanned.split(), named, _route(spec, named).is_local).values())
 
 
 def _fake_backward(tensors: Sequence[Tensor], names: str, needs: str, *spelled: Any) -> list[Tensor]:
@@ -85,8 +63,8 @@ _SCHEMA = (
     "(Tensor[] tensors, str names, str wanted, str recipe, ScalarType dtype, bool gathers, ScalarType? sums, "
     "str? activation, bool gated, str? format, int transposed) -> Tensor[]"
 )
-forward_op = define_op("mx_experts", 1, functools.partial(_run_op, "forward"), _fake_forward, _SCHEMA)
-backward_op = define_op("mx_experts_backward", 1, functools.partial(_run_op, "backward"), _fake_backward, _SCHEMA)
+forward_op = define_op("mx_experts", 2, functools.partial(_run_op, "forward"), _fake_forward, _SCHEMA)
+backward_op = define_op("mx_experts_backward", 2, functools.partial(_run_op, "backward"), _fake_backward, _SCHEMA)
 
 
 def _flops(is_backward: bool, shapes: Sequence[torch.Size], names: str, wanted: str, *spelled: Any, **_: Any) -> int:

@@ -20,6 +20,7 @@ from gpuopt.quant.cast import cast, run_steps
 from gpuopt.quant.cast.request import Cast, Copies, Softmax
 from gpuopt.quant.dispatch import choose_encodings
 from gpuopt.quant.formats import LOCAL_BLOCK
+from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.matmul import multiply_copies
 from gpuopt.quant.operand import Operand, allocate, find_copy, name_copy
 from gpuopt.quant.recipe import RECIPES
@@ -47,6 +48,10 @@ def _cast_gradient(device: Device, options: tuple[Softmax | None, bool, bool], t
 
 
 class QuantizedBackward(Backward):
+    @staticmethod
+    def describe(device: torch.device) -> Device:
+        return device_for(device, _RECIPE)
+
     @staticmethod
     def weight_dtype(dtype: torch.dtype) -> torch.dtype:
         return dtype

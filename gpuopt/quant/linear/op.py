@@ -14,11 +14,11 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.norm.reference import Norm
 from gpuopt.quant.linear import passes
+from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.linear.spec import Gradients, Scaling, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.runtime.autograd import apply_pausing
 from gpuopt.runtime.compat import bare_apply
-from gpuopt.runtime.device import describe
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 from gpuopt.runtime.plan import Tensors
 
@@ -61,7 +61,7 @@ def _named(tensors: Sequence[Any], names: str) -> Tensors:
 
 def _forward_by(function: Any, tensors: Sequence[Tensor], names: str, copied: str, *spec: Any) -> list[Tensor]:
     x, read = tensors[0], read_spec(*spec)
-    made = list(function(describe(x.device), (read, _words(copied)), _named(tensors, names)).values())
+    made = list(function(device_for(x.device, read.recipe), (read, _words(copied)), _named(tensors, names)).values())
     if read.passes_x:  # an op may not return its input, so this only stands where the gradient comes in
         made.append(x.new_zeros(()).expand(x.shape))
     return made
@@ -72,7 +72,7 @@ def _backward_by(
 ) -> list[Tensor]:
     shapes, kinds = zip(features[::2], features[1::2], strict=True), [getattr(torch, name) for name in _words(dtypes)]
     options = read_spec(*spec), Gradients(tuple(shapes), tuple(zip(_words(wanted), kinds, strict=True)))
-    return list(function(describe(tensors[0].device), options, _named(tensors, names)).values())
+    return list(function(device_for(tensors[0].device, options[0].recipe), options, _named(tensors, names)).values())
 
 
 OPTIONS = "str? activation, ScalarType? norm_dtype, float eps, float offset, bool round_first"
@@ -82,14 +82,14 @@ _SPEC = (
 )
 forward_op = define_op(
     "mx_node",
-    4,
+    5,
     functools.partial(_forward_by, passes.forward),
     functools.partial(_forward_by, passes.allocate_forward),
     f"(Tensor[] tensors, str names, str copied, {_SPEC}) -> Tensor[]",
 )
 backward_op = define_op(
     "mx_node_backward",
-    4,
+    5,
     functools.partial(_backward_by, passes.backward),
     functools.partial(_backward_by, passes.allocate_backward),
     f"(Tensor[] tensors, str names, SymInt[] features, str wanted, str dtypes, {_SPEC}) -> Tensor[]",
@@ -138,7 +138,7 @@ def run_forward(spec: Spec, copied: Sequence[str], inputs: Tensors) -> Tensors:
 def run_backward(spec: Spec, gradients: Gradients, tensors: Tensors) -> Tensors:
     """The dYs come first among the tensors."""
     if is_plain_eager(*tensors.values()):
-        return passes.backward(describe(next(iter(tensors.values())).device), (spec, gradients), tensors)
+        return passes.backward(device_for(next(iter(tensors.values())).device, spec.recipe), (spec, gradients), tensors)
     features, wanted = [size for shape in gradients.features for size in shape], dict(gradients.dtypes)
     dtypes = " ".join(map(str, wanted.values())).replace("torch.", "")
     grads = backward_op(list(tensors.values()), " ".join(tensors), features, " ".join(wanted), dtypes, *_spell(spec))
@@ -219,7 +219,8 @@ class MXLinearFunction(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
         """`call` is the node, the named inputs and the plan's `later`. The inputs follow, for autograd to see."""
         node, inputs, later = call
-        tensors = {"total": x, **inputs, **passes.forward(describe(x.device), node[:2], inputs, later)}
+        device = device_for(x.device, node.spec.recipe)
+        tensors = {"total": x, **inputs, **passes.forward(device, node[:2], inputs, later)}
         _save(ctx, node, tensors)
         return tuple(map(tensors.__getitem__, node.outputs))
 
@@ -234,6 +235,7 @@ _apply = bare_apply(MXLinearFunction)
 def run_directly(node: Node, inputs: Tensors) -> Sequence[Tensor]:
     """The outputs, from plain tensors of which x is the first."""
     if not torch.is_grad_enabled():
-        made = {"total": inputs["x"], **passes.forward(describe(inputs["x"].device), node[:2], inputs)}
+        x = inputs["x"]
+        made = {"total": x, **passes.forward(device_for(x.device, node.spec.recipe), node[:2], inputs)}
         return [made[name] for name in node.outputs]
     return apply_pausing(_apply, (node, inputs), *inputs.values())

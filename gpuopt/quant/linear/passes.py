@@ -25,17 +25,18 @@ from gpuopt.quant.linear.spec import Features, Gradients, Spec
 from gpuopt.quant.lowrank.request import DTYPE, Thin, padded_rank
 from gpuopt.quant.matmul import can_share, in_epilogue, matmul
 from gpuopt.quant.operand import LowRank, Operand, Product, allocate, find_copy, name_copy
-from gpuopt.quant.recipe import Recipe
 from gpuopt.quant.weight import (
     FROZEN_PARTS,
     QuantizedWeight,
+    as_stored,
     decoded,
     folded,
     folds_in_registers,
     folds_to,
+    holds,
     multiply_stored,
 )
-from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.device import Device
 from gpuopt.runtime.memory import as_matrix, empty
 from gpuopt.runtime.plan import Tensors, planned
 from gpuopt.runtime.recording import compute, pause
@@ -108,6 +109,8 @@ class _Pass:
             matrix = self.tensors[name]
         elif stages.stored is not None and folds_to(stages.stored):
             return folded(self.device, weight, stages.stored, columns)
+        elif stages.stored is not None and holds(weight, stages.stored) and not columns:
+            return as_stored(self.device, weight, stages.stored)
         else:
             steps, matrix = decoded(self.device, weight)
         lines = _room(matrix, stages, columns)
@@ -346,13 +349,3 @@ def backward(device: Device, options: tuple[Spec, Gradients], tensors: Tensors) 
     listing.through_readers(readers)
     run_steps(device, listing.steps + listing.adapters.finish())
     return grads
-
-
-def compute_product(name: str, recipe: Recipe, a: Tensor, b: Tensor, seed: Tensor) -> Tensor:
-    """a b^T in float32, as training computes the product of this name."""
-    device, spec = describe(a.device), Spec(recipe, torch.float32)
-    if name == "forward":
-        return forward(device, (spec, ()), {"x": a, "0.weight": b})["0.y"]
-    dy, other, wanted = (a, "0.weight", "x") if name == "input_grad" else (a.T, "x", "0.weight")
-    gradients = Gradients(((dy.shape[1], len(b)),), ((wanted, torch.float32),))
-    return backward(device, (spec, gradients), {"0.dy": dy, other: b.T, "0.seed": seed})[wanted]

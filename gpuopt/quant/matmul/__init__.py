@@ -1,12 +1,16 @@
-"""Scaled matmuls of quantized copies, by kernel or by reference as the device allows."""
+"""Scaled matmuls of quantized copies, by PyTorch's kernels, by ours or by reference as the device allows."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from gpuopt.ops.matmul import multiply
+from gpuopt.quant.cast import expand
 from gpuopt.quant.cast.request import Cast, Step
-from gpuopt.quant.operand import Encoding, Operand, Product, find_copy, name_copy
+from gpuopt.quant.formats import FORMATS, Format
+from gpuopt.quant.matmul import scaled_mm
+from gpuopt.quant.operand import Encoding, LowRank, Operand, Product, find_copy, name_copy
 from gpuopt.runtime.device import Device, backend_of
 from gpuopt.runtime.memory import empty
 from gpuopt.runtime.plan import Tensors, planned
@@ -17,20 +21,38 @@ backend = backend_of(__package__)
 
 def can_share(device: Device, encoding: Encoding | None) -> bool:
     """Whether products whose b is like this can be one launch, if they are large enough for Hopper's kernel."""
-    return device.gluon and encoding is not None and encoding.folded
+    return device.gluon and not device.scaled_mm and encoding is not None and encoding.folded
 
 
 def matmul(device: Device, products: Sequence[Product]) -> None:
     """Write one product, or several that `can_share`, accumulating in float32. On a GPU this is a part of a plan."""
-    a, b, out, bias, residual, low_rank = products[0]
-    if a.encoding.decoded and low_rank is None:
-        multiply(
-            device, a.data, b.data.t(), out, bias, factors=(a.scale, b.scale) if a.encoding.header else (None, None)
-        )
-        if residual is not None:
-            compute(torch.Tensor.add_, out.reshape(residual.shape), residual)
+    a, b, out, bias, residual, low_rank = product = products[0]
+    if scaled_mm.takes(device, product):
+        scaled_mm.multiply(product)
+        if low_rank is not None:
+            _add_low_rank(device, out, low_rank)
+    elif a.encoding.swizzled and not device.has_block_scaling:
+        a, b = (expand(device, copy, _decoded(copy.encoding.format)) for copy in (a, b))
+        return matmul(device, [product._replace(a=a, b=b)])
+    elif a.encoding.decoded and low_rank is None:
+        factors = (a.scale, b.scale) if a.encoding.header else (None, None)
+        multiply(device, a.data, b.data.t(), out, bias, factors=factors)
     else:
-        backend(device).matmul(device, products)
+        return backend(device).matmul(device, products)
+    if residual is not None:
+        compute(torch.Tensor.add_, out.reshape(residual.shape), residual)
+
+
+@functools.cache
+def _decoded(format: Format) -> Encoding:
+    return Encoding(format, decoded=True)
+
+
+def _add_low_rank(device: Device, out: torch.Tensor, term: LowRank) -> None:
+    """As the epilogue of a product of no length, since that applies any mask."""
+    a, b = (Operand(factor.narrow(1, 0, 0), None, _decoded(FORMATS["mxfp8"])) for factor in term[:2])
+    out = out.reshape(a.data.shape[0], b.data.shape[0])
+    backend(device).matmul(device, [Product(a, b, out, None, out, term)])
 
 
 def in_epilogue(device: Device, product: Product, cast: Cast) -> list[Step] | None:

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from gpuopt.ops.matmul.epilogue import apply_factors, load_term
-from gpuopt.quant.cast.layout import scale_pitch
+from gpuopt.quant.cast.layout import scale_pitch, scale_places
 from gpuopt.quant.cast.rounding import decode, e4m3
 from gpuopt.quant.operand import Encoding
-from gpuopt.runtime.tiles import inside, offsets, span
+from gpuopt.runtime.tiles import inside, span
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,10 @@ def fp8_step(
 def _load_scales(
     scale: tl.tensor, lines: tl.tensor, blocks: tl.tensor, count: tl.tensor, K: tl.tensor, ENCODING: tl.constexpr
 ) -> tl.tensor:
-    """`tl.dot_scaled` tells MX from NVFP4 by the dtype of these."""
-    present = inside(lines, blocks, count, K * ENCODING.format.element.per_byte // ENCODING.format.block)
-    stored = tl.load(scale + ENCODING.header + offsets(lines, blocks, 1, count), present, 0)
+    """Swizzled ones, four blocks to a word. `tl.dot_scaled` tells MX from NVFP4 by the dtype of these."""
+    along = tl.cdiv(K * ENCODING.format.element.per_byte, 4 * ENCODING.format.block) * 4  # with their padding
+    places = tl.max_contiguous(tl.multiple_of(scale_places(lines, blocks, count, along, ENCODING), (1, 4)), (1, 4))
+    stored = tl.load(scale + ENCODING.header + places, inside(lines, blocks, count, along), 0)
     return stored.to(tl.float8e4nv, bitcast=True) if ENCODING.header > 0 else stored
 
 

@@ -1,7 +1,5 @@
-"""Running every op on a device against its reference on the CPU, for cards that the tests have never run on."""
+"""What `check` runs: every op on a device, against its reference on the CPU."""
 
-import importlib
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -15,25 +13,22 @@ from gpuopt.quant import bitnet
 from gpuopt.quant.bitnet.function import bit_linear
 from gpuopt.quant.cast import draw_seed
 from gpuopt.quant.dispatch import choose_path, describe_paths
-from gpuopt.quant.experts.op import arithmetic_of
+from gpuopt.quant.experts.paths import choose_route, describe_route
+from gpuopt.quant.first_use import LIMIT, Mismatch, compare, random_values
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.frozen.layout import PACKINGS
 from gpuopt.quant.linear.function import try_fused
 from gpuopt.quant.linear.node import Adapter
-from gpuopt.quant.linear.passes import compute_product
+from gpuopt.quant.linear.products import compute_product, device_for
 from gpuopt.quant.linear.spec import Scaling
 from gpuopt.quant.recipe import PRODUCTS, RECIPES, Recipe
-from gpuopt.runtime.compat import HAS_TRITON, slowdowns
-from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime.device import describe
 
 Tensor = torch.Tensor
-_LIMIT = 0.01  # for any row or column. Rounding to bfloat16 makes 0.002
 GPU_SIZES, _CPU_SIZES = (1026, 1296, 2320), (130, 144, 80)  # tokens, in-features, out-features
 _generator = torch.Generator()  # of the inputs alone, so that every device is given the same
-
-
-class Mismatch(Exception):
-    """A result is not what its reference gives."""
+_random = partial(random_values, _generator)
+Case = Callable[[], str]  # raises, or says what it found
 
 
 def _quantizing_limit(format: str) -> float:
@@ -41,44 +36,24 @@ def _quantizing_limit(format: str) -> float:
     return 0.3 if FORMATS[format].is_fp4 else 0.08
 
 
-def _settled(gpu: Device, recipe: Recipe) -> Recipe:
+def _settled(device: torch.device, recipe: Recipe) -> Recipe:
     """The arithmetic that it gets there, on any device."""
     assert recipe.forward is not None
-    path = choose_path(gpu, recipe, recipe.forward)
+    path = choose_path(device_for(device, recipe), recipe, recipe.forward)
     return replace(recipe, folded="local" if path.arithmetic == "local" else path.folds)
-
-
-def _random(*shape: int) -> Tensor:
-    """Each row and column has its own size, so that a misplaced scale shows."""
-    rows, columns = (torch.rand(size, generator=_generator) + 0.3 for size in ((*shape[:-1], 1), shape[-1:]))
-    return (torch.randn(shape, generator=_generator) * rows * columns).bfloat16()
-
-
-def _compare(names: Sequence[str], found: Sequence[Tensor], true: Sequence[Tensor | None], limit: float) -> float:
-    """The worst relative error in a row or a column."""
-    worst = 0.0
-    for name, actual, expected in zip(names, found, true, strict=True):
-        assert expected is not None
-        error, expected = actual.cpu().double() - expected, expected.double()
-        for dim in range(error.dim()):
-            relative = (error.norm(dim=dim) / expected.norm(dim=dim)).max().item()
-            if not relative <= limit:
-                raise Mismatch(f"{name} has a relative error of {relative:.2g}, over the limit of {limit}")
-            worst = max(worst, relative)
-    return worst
 
 
 def _verdict(
     names: Sequence[str],
     found: Sequence[Tensor],
-    expected: Sequence[Tensor | None],
+    expected: Sequence[Tensor],
     true: Sequence[Tensor],
     limit: float,
 ) -> str:
     """Compare with the reference line by line, and as a whole with PyTorch's float32, which checks the reference."""
-    worst = _compare(names, found, expected, _LIMIT)
+    worst = compare(names, found, expected, LIMIT)
     against = [f"{name}, against PyTorch," for name in names]
-    _compare(against, [result.flatten() for result in found], [result.flatten() for result in true], limit)
+    compare(against, [result.flatten() for result in found], [result.flatten() for result in true], limit)
     return f"error {worst:.1e}"
 
 
@@ -95,12 +70,19 @@ def _check_format(device: torch.device, shape: tuple[int, int], format: str) -> 
         values = found.dequantize().cpu()
         if not torch.equal(values, expected.dequantize()):
             raise Mismatch(f"the copy along dim {found.dim} differs")
-        _compare(["the copy"], [values.flatten()], [x.flatten()], _quantizing_limit(format))
+        compare(["the copy"], [values.flatten()], [x.flatten()], _quantizing_limit(format))
     return "equal"
 
 
+def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
+    found = _check_arithmetic(device, sizes, _settled(device, recipe))
+    return f"{found}, {describe_paths(device_for(device, recipe), recipe, sizes[:0:-1])}"
+
+
 @cache  # a bare name is the same arithmetic as one with a suffix
-def _check_recipe(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe, limit: float) -> str:
+def _check_arithmetic(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
+    assert recipe.forward is not None
+    limit = _quantizing_limit(recipe.forward[0])
     (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
     x, weight, bias, dy = _random(M, K), _random(N, K), _random(N), _random(M, N)
     torch.manual_seed(0)
@@ -119,15 +101,15 @@ def _check_op(device: torch.device, ours: Callable[..., Tensor], theirs: Callabl
     dy = _random(*theirs(*(tensor.to("meta") for tensor in inputs)).shape)
     names = ["the result", *(f"the gradient of argument {index}" for index in range(len(inputs)))]
     found, true = _train(ours, inputs, dy, device), _train(theirs, inputs, dy, torch.float32)
-    return _verdict(names, found, _train(ours, inputs, dy, "cpu"), true, _LIMIT)
+    return _verdict(names, found, _train(ours, inputs, dy, "cpu"), true, LIMIT)
 
 
 def _check_bit_linear(device: torch.device, sizes: tuple[int, int, int]) -> str:
     """Ternary weights are far from the weights themselves, which is all that the comparison with PyTorch allows for."""
     (M, K, N), names = sizes, ("Y", "dX", "dW", "the bias gradient")
-    inputs, dy = (_random(M, K), _random(N, K), _random(N)), _random(M, N)
+    inputs, dy, path = (_random(M, K), _random(N, K), _random(N)), _random(M, N), bitnet.choose_path(describe(device))
     found, expected = _train(bit_linear, inputs, dy, device), _train(bit_linear, inputs, dy, torch.float32)
-    return _verdict(names, found, expected, _train(F.linear, inputs, dy, torch.float32), 0.75)
+    return _verdict(names, found, expected, _train(F.linear, inputs, dy, torch.float32), 0.75) + f", {path}"
 
 
 def _check_frozen(device: torch.device, sizes: tuple[int, int, int], format: str) -> str:
@@ -139,16 +121,16 @@ def _check_frozen(device: torch.device, sizes: tuple[int, int, int], format: str
     inputs, dy = (_random(M, K),), _random(M, N)
     found = _train(layer, inputs, dy, device)
     true = _train(partial(F.linear, weight=layer.cpu().weight.clone().float()), inputs, dy, torch.float32)
-    return f"error {_compare(['Y', 'dX'], found, true, 2 * _LIMIT):.1e}"
+    return f"error {compare(['Y', 'dX'], found, true, 2 * LIMIT):.1e}"
 
 
-def _check_lora(device: torch.device, sizes: tuple[int, int, int], format: str) -> str:
-    """A frozen layer with an adapter, in the arithmetic that the device gives to "mxfp8"."""
+def _check_lora(device: torch.device, sizes: tuple[int, int, int], format: str, recipe: Recipe) -> str:
+    """A frozen layer with an adapter, in the arithmetic that the device gives to the recipe."""
     (M, K, N), rank = sizes, 24
     layer: Any = torch.nn.Linear(K, N, bias=False)
     layer.weight.data = _random(N, K)
     gpuopt.freeze(layer, format)
-    gpuopt.convert(layer, _settled(describe(device), Recipe()))
+    gpuopt.convert(layer, _settled(device, recipe))
     inputs, dy, weight = (
         (_random(M, K), _random(rank, K), _random(N, rank) / rank**0.5),
         _random(M, N),
@@ -165,10 +147,10 @@ def _check_lora(device: torch.device, sizes: tuple[int, int, int], format: str) 
     return _verdict(("Y", "dX", "dA", "dB"), found, expected, true, _quantizing_limit("mxfp8"))
 
 
-def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
+def _check_mlp(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
     """Against the same layers called one by one on the device, which the other checks cover."""
     M, K, N = sizes
-    mlp = gpuopt.MXMLP(K, N, device="meta", norm=gpuopt.RMSNorm(K, device="meta"))
+    mlp = gpuopt.MXMLP(K, N, device="meta", norm=gpuopt.RMSNorm(K, device="meta"), recipe=recipe)
     names = [name for name, _ in mlp.named_parameters()]
     inputs = [_random(M, K), *(_random(*weight.shape) / K ** (weight.dim() / 2 - 0.5) for weight in mlp.parameters())]
 
@@ -180,12 +162,14 @@ def _check_mlp(device: torch.device, sizes: tuple[int, int, int]) -> str:
     with mlp.up_proj.register_forward_hook(lambda *_: None):
         expected = [result.cpu() for result in _train(run, inputs, dy, device)]
     # A sum in another order can move a rounding to FP8, and with it a whole row.
-    return f"error {_compare(['Y', 'dX', *names], found, expected, 5 * _LIMIT):.1e}"
+    return f"error {compare(['Y', 'dX', *names], found, expected, 5 * LIMIT):.1e}"
 
 
-def _check_experts(device: torch.device, sizes: tuple[int, int, int]) -> str:
+def _check_experts(device: torch.device, sizes: tuple[int, int, int], recipe: Recipe) -> str:
     """Against one Linear at a time on the CPU. The last expert is idle."""
-    (M, K, N), recipe = sizes, arithmetic_of(describe(device), Recipe())
+    M, K, N = sizes
+    route = choose_route(device, recipe, [(4, N, K), (4, K, N // 2)], torch.bfloat16, has_bias=False)
+    path, recipe = describe_route(route.device, recipe), route.arithmetic(recipe)
     layer, choices = (
         gpuopt.MXExperts(4, K, N // 2, device="meta", recipe=recipe),
         torch.randint(3, (M, 2), generator=_generator),
@@ -202,7 +186,7 @@ def _check_experts(device: torch.device, sizes: tuple[int, int, int]) -> str:
         )
 
     found, expected = ([result.flatten() for result in _train(run, inputs, dy, where)] for where in (device, "cpu"))
-    return f"error {_compare(['Y', 'dX', 'the routing weights', *names], found, expected, 2 * _LIMIT):.1e}"
+    return f"error {compare(['Y', 'dX', 'the routing weights', *names], found, expected, 2 * LIMIT):.1e}, {path}"
 
 
 def _check_loss(device: torch.device, sizes: tuple[int, int, int], fp8_backward: bool) -> str:
@@ -212,8 +196,8 @@ def _check_loss(device: torch.device, sizes: tuple[int, int, int], fp8_backward:
     ours = _train(function, inputs, torch.ones(()), device)
     true = _train(lambda *pair: F.cross_entropy(F.linear(*pair), target), inputs, torch.ones(()), torch.float32)
     found, expected = ([torch.atleast_1d(result) for result in results] for results in (ours, true))
-    limit = _quantizing_limit("mxfp8") if fp8_backward else 2 * _LIMIT
-    return f"error {_compare(['the loss', 'dX', 'dW'], found, expected, limit):.1e}"
+    limit = _quantizing_limit("mxfp8") if fp8_backward else 2 * LIMIT
+    return f"error {compare(['the loss', 'dX', 'dW'], found, expected, limit):.1e}"
 
 
 def _attend(function: Callable[..., Tensor], causal: bool, x: Tensor) -> Tensor:
@@ -232,9 +216,9 @@ def _rotate(ours: Callable[..., Sequence[Tensor]] | None, angles: Tensor, x: Ten
     return (heads * cos + torch.cat((-high, low), -1) * sin).flatten(1)
 
 
-def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
+def _cases(device: torch.device, path: str | None) -> Iterator[tuple[str, Case]]:
     """No size is whole tiles. On a GPU they are large enough for the kernels that training would use."""
-    gpu = describe(device)
+    gpu, default = describe(device), Recipe(path=path)
     M, K, N = GPU_SIZES if device.type == "cuda" else _CPU_SIZES
     for format in FORMATS:
         yield f"quantize, {format}", partial(_check_format, device, (M // 4, K), format)
@@ -242,17 +226,18 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
     recipes["fp8-block, free scales"] = Recipe.named("fp8-block", scale_rounding="none")
     recipes["mxfp8, E5M2 dY"] = Recipe(input_grad=("mxfp8-e5m2", "mxfp8"), weight_grad=("mxfp8-e5m2", "mxfp8"))
     for name, recipe in recipes.items():
-        assert recipe.forward is not None
-        settled, limit = _settled(gpu, recipe), _quantizing_limit(recipe.forward[0])
-        yield f"{name}: {describe_paths(gpu, recipe)}", partial(_check_recipe, device, (M, K, N), settled, limit)
-    yield f"bitnet: {bitnet.choose_path(gpu)}", partial(_check_bit_linear, device, (M, K, N))
+        yield name, partial(_check_recipe, device, (M, K, N), replace(recipe, path=path))
+    if gpu.scaled_mm and path is None:  # the kernels that take what it refuses
+        for name in ("mxfp8", "mxfp4", "nvfp4"):
+            yield f"{name}, an odd width", partial(_check_recipe, device, (M, K, N + 1), RECIPES[name])
+    yield "bitnet", partial(_check_bit_linear, device, (M, K, N))
     for format in PACKINGS:
         yield f"frozen, {format}", partial(_check_frozen, device, (16, K, N), format)
     for format in ("mxfp8", "nvfp4"):
-        yield f"LoRA on {format}", partial(_check_lora, device, (M, K, N), format)
+        yield f"LoRA on {format}", partial(_check_lora, device, (M, K, N), format, default)
     if gpu.gluon:  # Hopper has a kernel for frozen weights at a few dozen tokens, with 16-bit and with FP8 inputs
         yield "frozen, nvfp4, 50 tokens", partial(_check_frozen, device, (50, K, N), "nvfp4")
-        yield "LoRA on nvfp4, 50 tokens", partial(_check_lora, device, (50, K, N), "nvfp4")
+        yield "LoRA on nvfp4, 50 tokens", partial(_check_lora, device, (50, K, N), "nvfp4", default)
 
     x, other, vector, op = _random(M, K), _random(M, K), _random(K), partial(_check_op, device)
     yield (
@@ -276,39 +261,19 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Callable[[], str]]]:
         yield f"attention, head size {width}", partial(op, *pair, _random(M, 4 * width))
     yield "linear_cross_entropy", partial(_check_loss, device, (M, K, N), False)
     yield "linear_cross_entropy, FP8 backward", partial(_check_loss, device, (M, K, N), True)
-    yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N))
-    yield "MXExperts", partial(_check_experts, device, (M, K, N))
+    yield "MXMLP with a norm", partial(_check_mlp, device, (2 * M, K, N), default)
+    yield "MXExperts", partial(_check_experts, device, (M, K, N), default)
+    if gpu.scaled_mm:  # `scaled_grouped_mm` takes only whole tiles
+        yield "MXExperts, widths of 128", partial(_check_experts, device, (M, 384, 768), default)
 
 
-def _introduce(device: torch.device) -> None:
-    triton = importlib.import_module("triton").__version__ if HAS_TRITON else "not installed"
-    print(
-        f"gpuopt {gpuopt.__version__}, torch {torch.__version__}, triton {triton}, Python {platform.python_version()}"
-    )
-    name = str(device)
-    if device.type == "cuda":
-        name += ", {}, sm_{}{}".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
-    print(f"Device: {name}")
-    if describe(device).has_kernels:
-        print("A first run takes a few minutes, to compile the kernels.\n")
-        for slowdown in slowdowns():
-            print(f"Slower than it could be: {slowdown}.\n")
-    else:
-        print("No kernel runs on this device, so only the PyTorch reference is checked.\n")
+def _seeded(case: Case) -> str:
+    _generator.manual_seed(1)
+    return case()
 
 
-def check(device: torch.device) -> bool:
-    """Print a line for each check. True if all pass."""
-    _introduce(device)
+def cases(device: torch.device, path: str | None) -> dict[str, Case]:
+    """By name. Each gets the same inputs whichever have run before it."""
     _generator.manual_seed(0)
-    _check_recipe.cache_clear()
-    cases, failures = list(_cases(device)), 0
-    for name, case in cases:
-        print(f"{name:56}", end="", flush=True)
-        try:
-            print(f"ok, {case()}")
-        except Exception as error:  # a kernel that does not compile is a finding too, and the others may be sound
-            failures += 1
-            print(f"FAILED: {type(error).__name__}: {error}")
-    print(f"\n{failures} of {len(cases)} checks FAILED." if failures else f"\nAll {len(cases)} checks passed.")
-    return not failures
+    _check_arithmetic.cache_clear()
+    return {name: partial(_seeded, case) for name, case in _cases(device, path)}
