@@ -43,6 +43,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Row]]] = {
         frozen.frozen_batches,
         frozen.generation,
         kernels.casts,
+        kernels.swizzled_casts,
         kernels.matmuls,
         kernels.block_matmuls,
         kernels.accumulation,

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -80,6 +81,21 @@ def _folded_products(x: torch.Tensor, y: torch.Tensor) -> tuple[dict[str, Work],
         "_scaled_mm rowwise, fast accum": partial(vendor, use_fast_accum=True),
     }
     return works, (codes[0][:256].double() @ codes[1].double()) * a.scale[:256, None] * b.scale
+
+
+def swizzled_casts() -> Iterator[Row]:
+    """Both copies at 16384x4096 with the scales that `scaled_mm` reads, against the same with plain ones."""
+    x = random_matrix(16384, 4096)
+    device, seed = describe(x.device), draw_seed(x.device)
+    for name, tensor in [("mxfp8", "x"), *product(("mxfp4", "nvfp4"), ("x", "w", "dy"))]:
+        copies = choose_encodings(Device(100), RECIPES[name])
+        pair = [getattr(copies, f"{tensor}_{axis}").cast for axis in ("rows", "columns")]
+        layouts = {"plain": [replace(each, swizzled=False) for each in pair], "swizzled": pair}
+        seconds = kernel_seconds(
+            {key: partial(cast, device, x, a, b, None, seed) for key, (a, b) in layouts.items()}, 30
+        )
+        times = {f"{key} us": round(found * 1e6, 1) for key, found in seconds.items()}
+        yield {"cast": f"{name}, {tensor}", **times, "ratio": round(seconds["swizzled"] / seconds["plain"], 3)}
 
 
 def matmuls() -> Iterator[Row]:

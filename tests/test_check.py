@@ -1,14 +1,18 @@
 """`python -m gpuopt check`."""
 
+import re
 import runpy
 import sys
+from functools import partial
 
 import pytest
 
+from gpuopt.check import cases
 from gpuopt.check.cases import GPU_SIZES
-from gpuopt.quant.linear import passes
+from gpuopt.quant.linear import passes, products
 from gpuopt.quant.recipe import RECIPES
-from gpuopt.runtime.device import Device, describe
+from gpuopt.runtime import compat
+from gpuopt.runtime.device import Device, _known, describe
 
 
 def command(monkeypatch, capsys, *arguments):
@@ -36,11 +40,42 @@ def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
     monkeypatch.setattr(passes, "matmul", spoiled)
     code, output = command(monkeypatch, capsys, "check", "--device", "cpu")
     assert code == 1 and "3 of 44 checks FAILED" in output
-    assert "RuntimeError: no such instruction" in output and "Y has a relative error of 0.03" in output
+    assert "RuntimeError: no such instruction" in output and re.search(r"Y has a relative error of 0.0(3|29)", output)
+
+
+def test_the_speed_of_each_recipe_on_a_chosen_path(real_device, monkeypatch, capsys):
+    """In processes of their own, which find the cases by name."""
+    monkeypatch.setattr("gpuopt.check.cases._cases", lambda *_: [("nvfp4", None)])
+    options = "--device", str(real_device), "--speed", "--path", "reference", "--jobs", "2"
+    code, output = command(monkeypatch, capsys, "check", *options)
+    assert code == 0 and re.search(r"\nnvfp4: +ok, error \S+, exact \(PyTorch reference\)", output), output
+    rows = re.findall(r"\n(\S+) +reference +([\d.]+) +([\d.]+)  \w+ \(PyTorch reference\)", output)
+    assert [row[0] for row in rows] == list(RECIPES) and all(float(ms) > 0 for _, ms, _ in rows)
+
+
+def test_a_path_that_steps_down_fails_it(blackwell, monkeypatch, capsys):
+    def refuse(*_, out):
+        raise RuntimeError("no kernel image")
+
+    case = partial(cases._check_recipe, blackwell, (8, 32, 16), RECIPES["mxfp8"])
+    monkeypatch.setattr(cases, "_cases", lambda *_: [("mxfp8", case)])
+    monkeypatch.setattr(products, "SIZES", (8, 32, 16))
+    monkeypatch.setattr(compat, "scaled_mm", refuse)
+    monkeypatch.setitem(_known, blackwell, Device(100, 2, scaled_mm=True, is_proven=False))
+    code, output = command(monkeypatch, capsys, "check", "--device", str(blackwell), "--jobs", "1")
+    assert code == 1 and "by scaled_mm) failed: RuntimeError: no kernel image" in output
 
 
 @pytest.mark.parametrize(
-    "arguments", [(), ("check", "--device", "cuda:99"), ("check", "--device", "gpu"), ("check", "--device", "meta")]
+    "arguments",
+    [
+        (),
+        ("check", "--jobs", "0"),
+        ("check", "--path", "cublas"),
+        ("check", "--device", "cuda:99"),
+        ("check", "--device", "gpu"),
+        ("check", "--device", "meta"),
+    ],
 )
 def test_bad_arguments(monkeypatch, capsys, arguments):
     code, output = command(monkeypatch, capsys, *arguments)

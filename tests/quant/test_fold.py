@@ -106,5 +106,9 @@ def test_products_are_those_of_the_folded_weight(any_device, format, folds):
 def test_other_recipes_quantize_the_decoded_weight(device, format, recipe):
     x, weight, bias, dy = problem(device, in_features=70, dtype=torch.float32)
     layer = converted(weight, bias, format, recipe)
-    y, dx, _, dbias = run(x, layer.dequantize(), bias, dy, recipe)
-    torch.testing.assert_close(results(layer, x, dy), (y, dx, dbias), rtol=1e-6, atol=1e-5)
+    (y, dx, _, dbias), found = run(x, layer.dequantize(), bias, dy, recipe), results(layer, x, dy)
+    torch.testing.assert_close(found[1:], (dx, dbias), rtol=1e-6, atol=1e-5)
+    if format == recipe:  # forward reads the stored codes, and does not round them again to squares
+        assert_product(found[0], rounded(x, format, False), layer.dequantize(), bias)
+    else:
+        torch.testing.assert_close(found[0], y, rtol=1e-6, atol=1e-5)

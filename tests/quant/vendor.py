@@ -16,9 +16,7 @@ FP4 = torch.float4_e2m1fn_x2
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 BLOCKS = {ScalingType.BlockWise1x32: 32, ScalingType.BlockWise1x16: 16}
 aten = torch.ops.aten
-with (
-    FakeTensorMode()
-):  # with no GPU, its first entry installs a guard that dies with that thread, so let it be this one
+with FakeTensorMode():  # with no GPU, its first entry installs a guard that dies with its thread: let it be this one
     pass
 
 

@@ -49,10 +49,13 @@ def _decoded(format: Format) -> Encoding:
 
 
 def _add_low_rank(device: Device, out: torch.Tensor, term: LowRank) -> None:
-    """As the epilogue of a product of no length, since that applies any mask."""
-    a, b = (Operand(factor.narrow(1, 0, 0), None, _decoded(FORMATS["mxfp8"])) for factor in term[:2])
-    out = out.reshape(a.data.shape[0], b.data.shape[0])
-    backend(device).matmul(device, [Product(a, b, out, None, out, term)])
+    """A product of its own, or if it has a mask, which only an epilogue applies, the term of a product of zeros."""
+    left, right, mask = term
+    if mask is not None:
+        compute(torch.Tensor.zero_, right := empty(right, right.shape, right.dtype))
+    a, b = (Operand(factor, None, _decoded(FORMATS["mxfp8"])) for factor in (left, right))
+    out = out.reshape(left.shape[0], right.shape[0])
+    backend(device).matmul(device, [Product(a, b, out, None, out, None if mask is None else term)])
 
 
 def in_epilogue(device: Device, product: Product, cast: Cast) -> list[Step] | None:
