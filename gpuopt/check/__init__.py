@@ -23,7 +23,7 @@ from gpuopt.runtime.device import describe
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 _MOST_JOBS = 12
-_JOB_BYTES = 2**31  # of the GPU's memory
+_JOB_BYTES = 2**31  # of the GPU's memory, and of the host's
 
 
 def _introduce(device: torch.device) -> None:
@@ -45,7 +45,9 @@ def _introduce(device: torch.device) -> None:
 def _count_jobs(device: torch.device) -> int:
     if device.type != "cuda" or not describe(device).has_kernels:
         return 1
-    return max(min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0] // _JOB_BYTES, _MOST_JOBS), 1)
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = min(torch.cuda.mem_get_info(device)[0], host // 2) // _JOB_BYTES
+    return max(min(len(os.sched_getaffinity(0)), room, _MOST_JOBS), 1)
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def _workers(jobs: int) -> Iterator[Map]:
         yield map
         return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        yield lambda work, items: (each.result() for each in [pool.submit(work, item) for item in items[::-1]][::-1])
+        yield lambda work, items: (_outcome(each.result) for each in [pool.submit(work, x) for x in items[::-1]][::-1])
 
 
 _cases = lru_cache(1)(cases.cases)
@@ -84,8 +86,9 @@ def check(device: torch.device, *, path: str | None = None, times: bool = False,
             print(f"{name + ':':38}{outcome}", flush=True)
             failures += outcome.startswith("FAILED")
         print(f"\n{failures} of {len(names)} checks FAILED." if failures else f"\nAll {len(names)} checks passed.")
-        recipes = speed.recipes(path) if times else []
-        paths = list(map_over(partial(_outcome, speed.warm_up, device), recipes))
-    if times:
-        speed.print_times(device, recipes, paths)
+    if not times:
+        return not failures
+    with _workers(jobs or _count_jobs(device)) as map_over:  # new ones, in case a check has killed one
+        paths = list(map_over(partial(_outcome, speed.warm_up, device), recipes := speed.recipes(path)))
+    speed.print_times(device, recipes, paths)
     return not failures and not any(each.startswith("FAILED") for each in paths)

@@ -71,9 +71,9 @@ class Experts(WithRecipe):
 
     def _route(self) -> Route:
         """That of a call in the weights' dtype, or under autocast if that is float32."""
-        shapes = [self._stack(name).shape for name in self._weight_names()]
-        dtype = torch.float16 if getattr(self, self._weight_names()[1]).dtype == torch.float16 else torch.bfloat16
-        return choose_route(self._device(), self.recipe, shapes, dtype, self.has_bias)
+        weights = [getattr(self, name) for name in self._weight_names()]
+        dtype = torch.float16 if weights[0].dtype == torch.float16 else torch.bfloat16
+        return choose_route(self._device(), self.recipe, [each.shape for each in weights], dtype, self.has_bias)
 
     def _gpu(self) -> Device:
         return self._route().device
@@ -85,7 +85,8 @@ class Experts(WithRecipe):
                 not self._is_one_node()
             )
         is_slow = route.device.has_kernels and not quantizes_none(self.recipe)
-        return super()._path() + ", one expert at a time, which is slow ('mxfp8' is grouped)" * is_slow
+        advice = " ('mxfp8' is grouped)" * (self.recipe != Recipe())
+        return super()._path() + f", one expert at a time, which is slow{advice}" * is_slow
 
 
 class MXExperts(Experts):

@@ -56,7 +56,7 @@ class Quantized(WithRecipe, Projecting):
         return self._matrix().shape[0]
 
     def _features(self) -> tuple[int, int]:
-        layer: Any = self  # its weight may be computed, or sharded just now
+        layer: Any = self
         return layer.out_features, layer.in_features
 
     def _multiply(self, x: torch.Tensor) -> torch.Tensor:

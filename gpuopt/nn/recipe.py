@@ -113,14 +113,15 @@ class WithRecipe(nn.Module):
         return device_for(self._device(), self.recipe)
 
     def _features(self) -> Sequence[int]:
-        """The shape of the weight that its products read."""
+        """The shape of the weight that its products read, though that may be flattened or sharded just now."""
         return 0, 0
 
     def _path(self) -> str:
         """The arithmetic that the layer gets on the device where its weight now is."""
-        if self._device().type == "meta":
+        weight = getattr(self, self._weight_names()[0])
+        if weight.device.type == "meta":
             return "undecided (meta device)"
-        return describe_paths(self._gpu(), self.recipe, self._features())
+        return describe_paths(self._gpu(), self.recipe, self._features(), weight.dtype)
 
     def _arithmetic(self) -> str:
         return f"recipe={recipe_label(self._recipe)}, path={self._path()}"

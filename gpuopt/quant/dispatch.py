@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from gpuopt.quant.formats import E5M2, FLOAT, FORMATS, MX, Format
 from gpuopt.quant.operand import Encoding
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.device import Device
-
-SCALED_MM_WIDTH = 16  # `scaled_mm` takes a product whose width is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,17 @@ def torch_multiplies(device: Device, first: Format, second: Format, folded: bool
         return device.has_fp8 and device.capability == 90
     if first.element is not second.element or first.element is E5M2:
         return False
-    return device.capability // 10 == 10 if first.is_fp4 and first.scale is MX else device.capability >= 100
+    return device.capability // 10 == 10 if is_mxfp4(first) else device.capability >= 100
+
+
+def is_mxfp4(format: Format) -> bool:
+    return format.is_fp4 and format.scale is MX
+
+
+def torch_writes(device: Device, first: Format, folded: bool, width: int, dtype: torch.dtype) -> bool:
+    """Whether `scaled_mm` gives a result like this, from a pair that it multiplies."""
+    only_bfloat16 = device.capability != 90 if folded else is_mxfp4(first)
+    return width % 16 == 0 and (dtype == torch.bfloat16 or not only_bfloat16)
 
 
 def choose_path(device: Device, recipe: Recipe, formats: tuple[str, str]) -> Path:
@@ -65,21 +75,28 @@ def choose_path(device: Device, recipe: Recipe, formats: tuple[str, str]) -> Pat
     return Path(arithmetic, "bf16", decoded=not (first.scale is FLOAT and recipe.scale_rounding == "none"))
 
 
-def choose_paths(device: Device, recipe: Recipe, shape: Sequence[int] = (0, 0)) -> dict[str, Path]:
-    """That of each quantized product, for a weight of this shape."""
-    paths = {}
-    for product, width in zip(PRODUCTS, (shape[0], shape[1], shape[1]), strict=True):
-        if formats := getattr(recipe, product):
-            path = paths[product] = choose_path(device, recipe, formats)
-            if path.by_torch and width % SCALED_MM_WIDTH:
-                is_decoded = path.arithmetic == "native" and not device.has_block_scaling
-                paths[product] = Path("exact", "bf16", True) if is_decoded else replace(path, by_torch=False)
-    return paths
+def _path_of_result(device: Device, recipe: Recipe, formats: tuple[str, str], width: int, dtype: torch.dtype) -> Path:
+    path = choose_path(device, recipe, formats)
+    if not path.by_torch or torch_writes(device, FORMATS[formats[0]], path.folds, width, dtype):
+        return path
+    is_decoded = path.arithmetic == "native" and not device.has_block_scaling
+    return Path("exact", "bf16", True) if is_decoded else replace(path, by_torch=False)
 
 
-def describe_paths(device: Device, recipe: Recipe, shape: Sequence[int] = (0, 0)) -> str:
-    """The path of a recipe's quantized products, or that of each if they differ."""
-    paths = {product: str(path) for product, path in choose_paths(device, recipe, shape).items()}
+def describe_paths(
+    device: Device, recipe: Recipe, shape: Sequence[int] = (0, 0), dtype: torch.dtype = torch.bfloat16
+) -> str:
+    """The path of a recipe's quantized products, or that of each if they differ.
+
+    The shape and the dtype are the weight's. A float32 one is taken to run under autocast.
+    """
+    narrow = torch.bfloat16 if dtype == torch.float32 else dtype
+    results = zip(PRODUCTS, ((shape[0], narrow), (shape[1], narrow), (shape[1], dtype)), strict=True)
+    paths = {
+        product: str(_path_of_result(device, recipe, formats, *result))
+        for product, result in results
+        if (formats := getattr(recipe, product))
+    }
     if len(set(paths.values())) > 1:
         return "; ".join(f"{product} {path}" for product, path in paths.items())
     return next(iter(paths.values()), "high precision")

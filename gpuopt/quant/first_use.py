@@ -5,10 +5,13 @@ choice lasts as long as the process: backward must find the copies as forward la
 """
 
 import functools
+import re
 import textwrap
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -21,6 +24,8 @@ Problem = Callable[[Device, torch.device, Recipe], dict[str, Tensor]]  # gives t
 LIMIT = 0.01  # of the error in any row or column. Rounding to bfloat16 makes 0.002
 _CPU, _REFERENCE = torch.device("cpu"), Device()
 _SMS = 2  # so few that a small problem gets the kernels of a large one
+_CAPTURING = "its first use was inside a CUDA graph capture, where it cannot be checked"
+_settling = threading.RLock()
 
 
 class Mismatch(Exception):
@@ -79,32 +84,34 @@ class FirstUse:
         """An op is not told `requantize_weight`, and must get the path that an eager call gets."""
         if not device.has_kernels or quantizes_none(recipe):
             return device
-        return self._settled(device, where, replace(recipe, requantize_weight=None))
+        with _settling:
+            return self._settled(device, where, replace(recipe, requantize_weight=None))
 
     def _settle(self, device: Device, where: torch.device, recipe: Recipe) -> Device:
-        """`scaled_mm` is tried last, since it leaves some shapes to the way that has been settled on."""
-        faults, ways = list[str](), own_kernels(device, recipe.path)
+        """`scaled_mm` is tried last, since it leaves some shapes to the way that has been settled on.
+
+        It is never proven, since what it has depends on how PyTorch was built.
+        """
+        faults = dict[str, str]()  # the first path that had each
+        is_capturing = where.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
         def passes(way: Device) -> bool:
-            if way.is_proven or (fault := self._fault(way, where, recipe)) is None:
+            if (way.is_proven and not way.scaled_mm) or (is_capturing and not way.has_fp8 and not way.scaled_mm):
                 return True
-            faults.append(f"{self._path_of(way, recipe)}{' in Gluon' * way.gluon} failed: {fault}")
-            return False
+            if fault := _CAPTURING if is_capturing else self._fault(way, where, recipe):
+                faults.setdefault(fault, self._path_of(way, recipe) + " in Gluon" * (way.gluon and not way.scaled_mm))
+            return not fault
 
-        if not device.is_proven and where.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            chosen = next(way for way in ways if not way.has_fp8)
-            if self._path_of(chosen, recipe) != self._path_of(ways[0], recipe) or device.scaled_mm:
-                faults.append("their first use was inside a CUDA graph capture, where no path can be checked")
-        else:
-            chosen = next(filter(passes, ways))
-            by_torch = variant(chosen, scaled_mm=True)
-            is_wanted = device.scaled_mm if recipe.path is None else recipe.path == "scaled_mm"
-            if is_wanted and "scaled_mm" in self._path_of(by_torch, recipe) and passes(by_torch):
-                chosen = by_torch
+        chosen = next(filter(passes, own_kernels(device, recipe.path)))
+        by_torch = variant(chosen, scaled_mm=True)
+        is_wanted = device.scaled_mm if recipe.path is None else recipe.path == "scaled_mm"
+        if is_wanted and self._path_of(by_torch, recipe) != self._path_of(chosen, recipe) and passes(by_torch):
+            chosen = by_torch
         if not faults:
             return chosen
         path, name = self._path_of(chosen, recipe), recipe_label(recipe)
-        message = f"{self._subject} in recipe {name} on {where} run as {path}, because {faults[0]}"
+        causes = "; and ".join(f"{failed} failed: {fault}" for fault, failed in faults.items())
+        message = f"{self._subject} in recipe {name} on {where} run as {path}, because {causes}"
         warnings.warn(f"gpuopt: {message}", RuntimeWarning, stacklevel=2)
         return replace(chosen, slowdowns=(*device.slowdowns, message))
 
@@ -119,10 +126,33 @@ class FirstUse:
             expected = self._problem(_REFERENCE, _CPU, recipe)
             compare(list(found), list(found.values()), list(expected.values()), LIMIT)
 
-        with ThreadPoolExecutor(1) as thread:
+        with _synchronizing(where), ThreadPoolExecutor(1) as thread:
             error = thread.submit(check).exception()
-        if isinstance(error, torch.OutOfMemoryError):  # which says nothing of the path
-            raise error
         while error is not None and error.__cause__ is not None:  # Triton wraps it once for each device function
             error = error.__cause__
-        return None if error is None else textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+        if error is None:
+            return None
+        text = f"{type(error).__name__}: {error}"
+        if re.search("out ?of ?memory|ALLOC_FAILED", text, re.IGNORECASE):  # which says nothing of the path
+            raise error
+        return textwrap.shorten(text, 400)
+
+
+@contextmanager
+def _synchronizing(where: torch.device) -> Iterator[None]:
+    """Lifts any ban on waiting for the device, which holds for all threads."""
+    mode = torch.cuda.get_sync_debug_mode() if where.type == "cuda" else 0
+    with ExitStack() as stack:
+        if mode:
+            torch.cuda.set_sync_debug_mode(0)
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+        yield
+
+
+def with_verdict(text: str, device: Device) -> str:
+    """A recipe's text for an op, marked if the device has stepped down.
+
+    The sizes of an op's outputs follow the path, and the compiler's disk cache knows only its arguments.
+    """
+    abilities = device.has_kernels, device.scaled_mm, device.has_block_scaling, device.has_fp8
+    return text + f",{''.join(str(int(each)) for each in abilities)}" * bool(device.slowdowns)

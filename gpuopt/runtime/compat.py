@@ -9,7 +9,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Gluon is experimental and the launcher private, so they are used only on the releases that they are tested with.
 _KNOWN_TRITON = ((3, 6), (3, 9))
 _substituted: list[str] = []
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _private(path: str, substitute: Any = None, quiet: bool = False) -> Any:
@@ -102,6 +103,13 @@ def is_in_function() -> bool:
     return not (torch.is_grad_enabled() or _is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def run_when_traced(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_when_traced
 def compiles_a_subgraph() -> bool:
     """Whether the compiler is inside a checkpoint or the like, where it lets no mode be entered. If unknown, True."""
     try:
@@ -118,13 +126,10 @@ def is_inspected_by_compiler() -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith(("torch._dynamo.", "torch._subclasses."))
 
 
+@run_when_traced
 def is_exporting() -> bool:
     """Where the Dynamo of torch 2.11 traces PyTorch's own, it gives True for every compilation."""
     return torch.compiler.is_exporting()
-
-
-# As `torch.compiler.assume_constant_result` does, which would import Dynamo: they are run, and not traced.
-compiles_a_subgraph._dynamo_marked_constant = is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:

@@ -1,6 +1,7 @@
 """On a card or a Triton that has never been run, a path is checked before its first use, and steps down if it fails."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -202,12 +203,73 @@ def test_it_runs_while_a_graph_is_traced_and_not_inside_it(unproven, monkeypatch
     assert_same(*(torch.autograd.grad(each, layer.weight) for each in (found, loss(x))))
 
 
-def test_running_out_of_memory_is_no_verdict(unproven, monkeypatch):
+def test_both_faults_are_told(unproven, monkeypatch):
+    break_torch(monkeypatch, raises=True)
+    break_kernel(monkeypatch, lambda _, encoding: encoding.swizzled)
+    assert_steps_down(unproven(120)[0], "mxfp8", BF16, "Y has a relative error of 1,.*; and .* no kernel image")
+
+
+def test_scaled_mm_is_checked_on_a_proven_card_too(unproven, monkeypatch):
+    break_torch(monkeypatch, raises=True)
+    where, checked = unproven(90)
+    monkeypatch.setitem(devices._known, where, Device(90, 2))
+    assert_steps_down(where, Recipe.named("fp8-block", path="scaled_mm"), "exact (FP8 tensor cores)", "no kernel image")
+    assert len(checked) == 1
+
+
+def test_auto_and_the_experts_report_follow_a_step_down(unproven, monkeypatch):
+    break_kernel(monkeypatch, lambda *_: True)
+    where, _ = unproven(89)
+    with pytest.warns(RuntimeWarning):
+        layer = torch.nn.Linear(2048, 2048, device=where)
+        assert gpuopt.convert(layer, "auto", include_head=True).converted == {"": "high precision"}
+        report = gpuopt.report(gpuopt.MXExperts(2, 8, 8, device=where))
+    assert report.converted[""].endswith("one expert at a time, which is slow") and "Experts in recipe" in str(report)
+
+
+def test_threads_get_one_verdict(unproven):
+    where, checked = unproven(89)
+    with ThreadPoolExecutor(3) as threads:
+        found = set(threads.map(lambda _: products.device_for(where, Recipe()), range(3)))
+    assert len(found) == len(checked) == 1
+
+
+def test_a_graph_that_was_cached_for_another_verdict_is_not_used(unproven, monkeypatch):
+    """The cache goes by the graph's code."""
+    codes = []
+    for is_broken in (False, True):
+        where, _ = unproven(100)
+        for name in ("scaled_mm", "scaled_grouped_mm") * is_broken:
+            break_torch(monkeypatch, name, raises=True)
+        x, weights, offsets, _, _ = experts.grouped_problem(where, (2,), 16, 16)
+        torch.compiler.reset()
+        for function, arguments in (
+            (gpuopt.mx_linear, (x, weights[0])),
+            (gpuopt.mx_grouped_linear, (x, weights, offsets)),
+        ):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                torch.compile(function, fullgraph=True, backend=lambda g, _: codes.append(g.code) or g)(*arguments)
+    assert len(set(codes)) == 4
+
+
+@pytest.mark.gpu
+def test_it_may_wait_for_the_device_where_nothing_else_may(cuda, monkeypatch):
+    monkeypatch.setitem(devices._known, cuda, replace(describe(cuda), is_proven=False))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert not products.device_for(cuda, Recipe()).slowdowns and torch.cuda.get_sync_debug_mode() == 2
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")])
+def test_running_out_of_memory_is_no_verdict(unproven, monkeypatch, error):
     def launch(*_):
-        raise torch.OutOfMemoryError
+        raise error
 
     layer = gpuopt.MXLinear(8, 8, device=unproven(89)[0])
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
         patch.setattr("gpuopt.quant.cast.launcher._launch", launch)
         repr(layer)
     assert "path=local (FP8 tensor cores)" in repr(layer)

@@ -10,6 +10,7 @@ import gpuopt
 from gpuopt import Recipe
 from gpuopt.quant.cast import cast
 from gpuopt.quant.dispatch import choose_encodings
+from gpuopt.quant.first_use import FirstUse
 from gpuopt.quant.matmul.scaled_mm import multiply_groups
 from gpuopt.quant.operand import Operand
 from gpuopt.runtime import compat
@@ -173,8 +174,23 @@ def test_large_layers_of_experts(blackwell, calls, options):
 
 @pytest.mark.parametrize("options", [dict(features=40), dict(bias=True), dict(dtype=torch.float16)])
 def test_our_kernels_take_the_experts_that_it_refuses(blackwell, calls, options):
-    layer = gpuopt.MXExperts(2, **dict(features=128, hidden_features=128, dtype=BF16) | options, device=blackwell)
+    layer, (x, choices, weights, _) = make(
+        blackwell, 3, experts=2, recipe="mxfp8", **dict(features=128, hidden=128) | options
+    )
     assert "path=local (FP8 tensor cores), grouped" in repr(layer)
+    found, layer.recipe = layer(x, choices, weights), Recipe(folded="local", path="reference")
+    assert relative_error(found, layer(x, choices, weights)) < 6e-3
+    assert len(calls) == layer.has_bias  # the second projection's bias is added apart
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "count"), [("mxfp4", BF16, 3), ("mxfp4", torch.float16, 0), ("mxfp8-folded", torch.float32, 2)]
+)
+def test_the_report_names_it_only_for_the_dtypes_that_it_takes(blackwell, calls, recipe, dtype, count):
+    layer = gpuopt.MXLinear(32, 16, False, blackwell, dtype, recipe=recipe)
+    with torch.autocast(blackwell.type, BF16, dtype == torch.float32):
+        layer(nodes.leaf(blackwell, 4, 32, dtype=BF16 if count else dtype)).sum().backward()
+    assert len(calls) == count and repr(layer).count("by scaled_mm") == {3: 1}.get(count, count)
 
 
 @pytest.fixture
@@ -183,6 +199,7 @@ def hopper(kernel_device, monkeypatch):
     where, seen, call = kernel_device, [], compat.scaled_mm if kernel_device.type == "cuda" else vendor.scaled_mm
     if describe(where).capability != 90:
         pytest.skip("needs Hopper")
+    monkeypatch.setattr(FirstUse, "_fault", lambda *_: None)  # whose calls would be counted too
     monkeypatch.setattr(compat, "scaled_mm", lambda *arguments, out: (seen.append(out), call(*arguments, out=out)))
     return where, seen
 
@@ -198,6 +215,16 @@ def test_hoppers_scalings(hopper, name, dtype):
     assert len(seen) == 3 * len(shapes)
     assert_linear(*problem(where, 35, 16, 16, dtype), recipe)
     assert len(seen) == 3 * len(shapes) + (1 if name == "fp8-block" else 3)  # its tokens must be a multiple of 4
+
+
+def test_an_audit_measures_the_folding_that_it_brings(hopper):
+    x, weight, _, dy = problem(hopper[0], 8, 512, 16)
+    x[:, 0], weight[:, 0] = 2.0**24, 0  # a line's one scale flushes the rest, and a local one only half of it
+    layer = gpuopt.MXLinear(
+        512, 16, False, hopper[0], BF16, recipe=Recipe(input_grad=None, weight_grad=None, path="scaled_mm")
+    )
+    layer.weight.data = weight
+    assert gpuopt.audit(layer, lambda: layer(x).backward(dy)).layers[""]["forward"].error > 0.99
 
 
 @pytest.mark.gpu

@@ -98,16 +98,15 @@ class Tally:
                 self.worst_lines[axis] = max(self.worst_lines[axis], worst)
 
     def _compare(self, a: Tensor, b: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
-        """Add up a tile's errors. For MX, return folded minus exact, and exact. It folds as Hopper would."""
+        """Add up a tile's errors. For MX, return folded minus exact, and exact. If exact, it folds as Hopper would."""
         true = a.float() @ b.float().T
         exact = folded = compute_product(self.product, replace(self.recipe, folded=False), a, b, seed)
+        path = choose_path(device_for(a.device, self.recipe), self.recipe, self.formats)
         if self.is_mx:
-            folded = compute_product(
-                self.product, replace(self.recipe, folded=self.recipe.folded or "local"), a, b, seed
-            )
-        folds = choose_path(device_for(a.device, self.recipe), self.recipe, self.formats).folds
+            folding = replace(self.recipe, folded=path.arithmetic == "folded" or "local")
+            folded = compute_product(self.product, folding, a, b, seed)
         self.squares["true"] += _squares(true).item()
-        self.squares["error"] += _squares((folded if folds else exact) - true).item()
+        self.squares["error"] += _squares((folded if path.folds else exact) - true).item()
         self.squares["exact_error"] += _squares(exact - true).item()
         self.spoiled |= not sum(self.squares.values()) < torch.inf
         return (folded - exact, exact) if self.is_mx else ()

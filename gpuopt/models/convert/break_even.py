@@ -11,8 +11,9 @@ from gpuopt.models.convert.lora import base_of
 from gpuopt.models.convert.nodes import Node, find_fusions, find_nodes
 from gpuopt.models.discover import features_of, is_experts
 from gpuopt.nn.frozen import Frozen
-from gpuopt.quant.recipe import HIGH_PRECISION
-from gpuopt.runtime.device import describe
+from gpuopt.quant.dispatch import choose_path
+from gpuopt.quant.linear.products import device_for
+from gpuopt.quant.recipe import HIGH_PRECISION, Recipe
 
 # The width of the square layer that breaks even with bf16 on an H100, given many tokens and no wait for the host.
 # Casts grow with the sum of a layer's sizes and products with their product, so others go by their harmonic mean.
@@ -36,13 +37,14 @@ def leave_what_loses(model: nn.Module, layers: Collection[Any]) -> None:
     """Put those that MXFP8 would slow down in high precision. Experts decide on each call, by their tokens."""
     small = too_small(find_nodes(model, find_fusions(model)), layers, whole=True)
     for layer in layers:
-        if layer in small or not _has_fp8(layer._device()):
+        if layer in small or not _is_fast(layer._device()):
             layer.recipe = HIGH_PRECISION
         elif isinstance(layer, ExpertsPatch) and not isinstance(layer, Frozen):
             layer._least_tokens = _BREAK_EVEN_TOKENS
 
 
-def _has_fp8(device: torch.device) -> bool:
-    """A weight that is not on a GPU is taken to be bound for the current one."""
+def _is_fast(device: torch.device) -> bool:
+    """Whether MXFP8 is. A weight that is not on a GPU is taken to be bound for the current one."""
     is_bound = device.type != "cuda" and torch.cuda.is_available()
-    return describe(torch.device("cuda", torch.cuda.current_device()) if is_bound else device).has_fp8
+    gpu = device_for(torch.device("cuda", torch.cuda.current_device()) if is_bound else device, Recipe())
+    return not choose_path(gpu, Recipe(), ("mxfp8", "mxfp8")).decoded

@@ -18,6 +18,7 @@ from gpuopt.nn.linear import Quantized
 from gpuopt.nn.mlp import MXMLP
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.nn.observers import has_own_forward
+from gpuopt.quant.head.backward import QuantizedBackward
 from gpuopt.quant.recipe import quantizes_none
 
 _LARGE = 0.01  # of the parameters, in the weights whose names differ only by an index
@@ -89,11 +90,14 @@ def _outcome(layer: Any) -> str:
 
 def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Report:
     fused, unfused, steps = {}, dict(notes.unfused), dict[str, list[str]]()
+    slowdowns = slowdowns_of(converted.values())
     for name, module in model.named_modules():
         if UNDO in vars(module) and (isinstance(module, FusableNorm) or discover.activation_of(module)):
             fused[name] = module._norm_name if isinstance(module, FusableNorm) else "GELU"
         if isinstance(module, FusedLossPatch):
             fused[name] = "output head > loss" + ", with an FP8 backward" * module._fp8_backward
+            if module._fp8_backward:
+                slowdowns += QuantizedBackward.describe(next(module.parameters()).device).slowdowns
         if base_of(module) is not module and isinstance(base_of(module), Quantized | FrozenLinear):
             added, reason = describe_adapter(module)
             fused, unfused = fused | ({name: added} if added else {}), unfused | ({name: reason} if reason else {})
@@ -127,7 +131,7 @@ def make_report(model: nn.Module, converted: dict[str, Any], notes: Notes) -> Re
         head_is_guess=notes.head_is_guess,
         left_alone=_left_alone(model),
         experts=discover.experts_in(model),
-        slowdowns=slowdowns_of(converted.values()),
+        slowdowns=tuple(dict.fromkeys(slowdowns)),
     )
 
 

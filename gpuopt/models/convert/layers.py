@@ -44,7 +44,7 @@ class Conv1DPatch(_Conv1D, Quantized):
     """A `Conv1D` that multiplies as an `MXLinear` does."""
 
     def _features(self) -> Any:
-        return self._matrix().shape
+        return self.nf, self.nx
 
 
 class BitConv1DPatch(_Conv1D, Ternary):

@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.quant.experts.frozen import decode
-from gpuopt.quant.experts.paths import Route, choose_route
+from gpuopt.quant.experts.paths import Route, as_settled, choose_route
 from gpuopt.quant.experts.spec import Spec, allocate_backward, allocate_forward, shapes_of
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.quant.weight import FROZEN_PARTS
@@ -81,7 +81,8 @@ register_flop_formula(backward_op.overloadpacket)(functools.partial(_flops, True
 
 
 def _through(op: Any, spec: Spec, wanted: Sequence[str], tensors: Tensors) -> list[Tensor]:
-    return op(list(tensors.values()), " ".join(tensors.keys()), " ".join(wanted), to_text(spec.recipe), *spec[1:])
+    recipe = as_settled(tensors["x"].device, to_text(spec.recipe))
+    return op(list(tensors.values()), " ".join(tensors.keys()), " ".join(wanted), recipe, *spec[1:])
 
 
 def _save(ctx: Any, spec: Spec, inputs: Tensors, made: Tensors) -> None:

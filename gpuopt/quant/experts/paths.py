@@ -10,16 +10,17 @@ import torch
 from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.experts import reference
 from gpuopt.quant.experts.spec import Spec
-from gpuopt.quant.first_use import FirstUse, random_values
+from gpuopt.quant.first_use import FirstUse, random_values, with_verdict
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.matmul.scaled_mm import MOST_GROUPS
 from gpuopt.quant.operand import SWIZZLE_LINES
-from gpuopt.quant.recipe import PRODUCTS, Recipe
+from gpuopt.quant.recipe import PRODUCTS, Recipe, from_text
+from gpuopt.runtime.compat import run_when_traced
 from gpuopt.runtime.device import Device, backend_of, variant
 from gpuopt.runtime.plan import Tensors
 
-_backend = backend_of(__package__)
+_backend, _REFERENCE = backend_of(__package__), Device()
 _ENDS, _SHAPE = (301, 301, 378, 518), (4, 256, 384)  # of the first-use check. One expert is idle
 
 
@@ -74,7 +75,7 @@ def describe_route(device: Device, recipe: Recipe) -> str:
 
 def _problem(device: Device, where: torch.device, recipe: Recipe) -> Tensors:
     """A way with no grouped kernels runs Linears, which have a check of their own."""
-    backend, device = _grouped(device, recipe) or Route(reference, Device())
+    backend, device = _grouped(device, recipe) or Route(reference, _REFERENCE)
     where = where if device.has_kernels else torch.device("cpu")
     generator, spec = torch.Generator().manual_seed(0), Spec(recipe, torch.bfloat16)
     shapes = {"x": (_ENDS[-1], _SHAPE[2]), "0.weight": _SHAPE, "dy": (_ENDS[-1], _SHAPE[1])}
@@ -88,16 +89,25 @@ def _problem(device: Device, where: torch.device, recipe: Recipe) -> Tensors:
 _device_for = FirstUse("Experts", _problem, describe_route)
 
 
+def _settled(where: torch.device, recipe: Recipe) -> Device:
+    return _device_for(where, recipe) if _is_mxfp8(recipe) else _REFERENCE
+
+
+@run_when_traced
+def as_settled(where: torch.device, recipe: str) -> str:
+    return with_verdict(recipe, _settled(where, from_text(recipe)))
+
+
 def choose_route(
     where: torch.device, recipe: Recipe, shapes: Sequence[Sequence[int]], dtype: torch.dtype, has_bias: bool
 ) -> Route:
     """For a node with stacks of these shapes. PyTorch's kernel needs each expert's scales to be whole tiles."""
-    if all(size > 0 for shape in shapes for size in shape) and _is_mxfp8(recipe):
-        device = _device_for(where, recipe)
-        if device.scaled_mm:
-            is_tiled = all(size % SWIZZLE_LINES == 0 for shape in shapes for size in shape[1:])
-            suits = is_tiled and shapes[0][0] <= MOST_GROUPS and dtype == torch.bfloat16 and not has_bias
-            device = variant(device, scaled_mm=suits)
-        if route := _grouped(device, recipe):
-            return route
-    return Route(reference, device_for(where, recipe))
+    device = _settled(where, recipe)
+    if device.scaled_mm:
+        is_tiled = all(size % SWIZZLE_LINES == 0 for shape in shapes for size in shape[1:])
+        suits = is_tiled and shapes[0][0] <= MOST_GROUPS and dtype == torch.bfloat16 and not has_bias
+        device = variant(device, scaled_mm=suits)
+    if all(size > 0 for shape in shapes for size in shape) and (route := _grouped(device, recipe)):
+        return route
+    linears = device_for(where, recipe)
+    return Route(reference, variant(linears, slowdowns=tuple(dict.fromkeys(device.slowdowns + linears.slowdowns))))

@@ -13,12 +13,13 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from gpuopt.ops.norm.reference import Norm
+from gpuopt.quant.first_use import with_verdict
 from gpuopt.quant.linear import passes
 from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.linear.spec import Gradients, Scaling, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.runtime.autograd import apply_pausing
-from gpuopt.runtime.compat import bare_apply
+from gpuopt.runtime.compat import bare_apply, run_when_traced
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 from gpuopt.runtime.plan import Tensors
 
@@ -128,9 +129,16 @@ class _Rerouted(torch.autograd.Function):
         return None, grad
 
 
+@run_when_traced
+def _as_settled(where: torch.device, recipe: str) -> str:
+    return with_verdict(recipe, device_for(where, from_text(recipe)))
+
+
 def run_forward(spec: Spec, copied: Sequence[str], inputs: Tensors) -> Tensors:
     """Through the op."""
-    made = forward_op(list(inputs.values()), " ".join(inputs.keys()), " ".join(copied), *_spell(spec))
+    recipe, *rest = _spell(spec)
+    recipe = _as_settled(inputs["x"].device, recipe)
+    made = forward_op(list(inputs.values()), " ".join(inputs.keys()), " ".join(copied), recipe, *rest)
     total = {"total": _Rerouted.apply(inputs["x"], made[-1])} if spec.passes_x else {}
     return dict(zip(spec.made(copied), made, strict=False)) | total
 

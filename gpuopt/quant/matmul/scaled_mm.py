@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.nn.functional import ScalingType, SwizzleType
 
-from gpuopt.quant.dispatch import SCALED_MM_WIDTH, torch_multiplies
-from gpuopt.quant.formats import FLOAT, MX
-from gpuopt.quant.operand import Encoding, Operand, Product, extent, scale_grid, tensor_scale
+from gpuopt.quant.dispatch import is_mxfp4, torch_multiplies, torch_writes
+from gpuopt.quant.formats import FLOAT
+from gpuopt.quant.operand import Operand, Product, extent, scale_grid, tensor_scale
 from gpuopt.runtime import compat
 from gpuopt.runtime.device import Device
 from gpuopt.runtime.recording import compute
@@ -17,20 +17,15 @@ MOST_GROUPS = 1023
 _SWIZZLED, _PLAIN = SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value
 
 
-def _is_mxfp4(encoding: Encoding) -> bool:
-    """PyTorch's kernel for it writes only bfloat16, and drops a bias without a word."""
-    return encoding.format.is_fp4 and encoding.format.scale is MX
-
-
 def takes(device: Device, product: Product) -> bool:
     """Whether `multiply` does."""
     a, b = product.a.encoding, product.b.encoding
     if a.local or a.decoded or not torch_multiplies(device, a.format, b.format, a.folded):
         return False
     M, N, _ = sizes = product.sizes
-    if N % SCALED_MM_WIDTH or min(sizes) == 0 or max(sizes) >= 2**31 or (M % 4 and a.format.scale is FLOAT):
+    if min(sizes) == 0 or max(sizes) >= 2**31 or (M % 4 and a.format.scale is FLOAT):
         return False
-    return product.out.dtype == torch.bfloat16 or not (_is_mxfp4(a) or (a.folded and device.capability != 90))
+    return torch_writes(device, a.format, a.folded, N, product.out.dtype)
 
 
 def _codes(copy: Operand) -> Tensor:
@@ -57,7 +52,7 @@ def _scaling(copy: Operand, is_second: bool) -> tuple[list[Tensor], list[int], l
 def _multiply(first: tuple[Any, ...], second: tuple[Any, ...], out: Tensor, bias: Tensor | None) -> None:
     a, b = Operand(*first), Operand(*second)
     out = out.view(len(a.data), len(b.data))
-    is_added = bias is not None and (out.dtype == torch.float32 or _is_mxfp4(a.encoding))
+    is_added = out.dtype == torch.float32 or is_mxfp4(a.encoding.format)  # that kernel drops a bias without a word
     taken = None if bias is None or is_added else bias.to(out.dtype).contiguous()
     compat.scaled_mm(_codes(a), _codes(b).t(), *_scaling(a, False), *_scaling(b, True), taken, out.dtype, out=out)
     if bias is not None and is_added:

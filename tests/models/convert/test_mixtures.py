@@ -304,3 +304,15 @@ def test_audit_finds_the_harm_in_one_expert():
     layer.down_proj.data[2, :, :32] /= 2**16
     report = gpuopt.audit(layer, lambda: layer(x, choices, weights).square().sum().backward())
     assert "folding moves forward" in report.reasons[""] and report.recipes[""].folded is False
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gpt2"])
+def test_prints_with_its_weights_flattened(family):
+    """As FSDP1 and ZeRO-3 leave them between steps. Both families store theirs transposed."""
+    model = mixture(family)[0] if family == "gpt_oss" else build(family)[0]
+    gpuopt.convert(model)
+    expected = repr(model)
+    for name, parameter in model.named_parameters():
+        if "norm" not in name:
+            parameter.data = parameter.data.flatten()
+    assert repr(model) == expected
