@@ -261,7 +261,7 @@ def test_auto_goes_by_each_calls_tokens(monkeypatch, nodes):
     few = few[0], few[1].clamp(0, 3), few[2]
     expected = layer(*few)
     assert list(gpuopt.convert(layer, "auto", fuse=False).converted.values()) == ["high precision"]
-    monkeypatch.setattr(break_even, "_has_fp8", lambda _: True)
+    monkeypatch.setattr(break_even, "_is_fast", lambda _: True)
     assert "tokens an expert" in gpuopt.convert(layer, "auto", fuse=False).converted[""]
     assert_same(layer(*few), expected)
     assert not nodes
