@@ -16,7 +16,7 @@ from gpuopt.quant.recipe import RECIPES, Recipe
 
 Tensor = torch.Tensor
 _GPU_SIZES, _CPU_SIZES = (16384, 4096, 4096), (128, 128, 128)  # tokens, in-features, out-features
-_ROUNDS, _CALLS = 3, 10
+_ROUNDS, _ROUND_SECONDS = 3, 0.2  # long enough for a card to reach its power limit, as it does in training
 
 
 def recipes(path: str | None) -> list[tuple[str, Recipe]]:
@@ -60,8 +60,9 @@ def print_times(device: torch.device, named: Sequence[tuple[str, Recipe]], paths
     times: dict[Recipe | None, list[float]] = {key: [] for key in linears}
     for _ in range(_ROUNDS):  # in turn, since a card's clock falls as it warms
         for key, linear in linears.items():
-            _seconds(linear, inputs, 2)
-            times[key].append(_seconds(linear, inputs, _CALLS))
+            _seconds(linear, inputs, 1)
+            calls = int(_ROUND_SECONDS / _seconds(linear, inputs, 3)) if device.type == "cuda" else 0
+            times[key].append(_seconds(linear, inputs, max(calls, 3)))
     seconds = {key: statistics.median(found) for key, found in times.items()}
 
     print("\nA Linear's forward + backward, {} tokens, {} to {}:\n".format(*inputs[0].shape, len(inputs[1])))

@@ -28,18 +28,19 @@ def scale_pitch(count: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _swizzled(line: tl.tensor, block: tl.tensor, along: tl.tensor) -> tl.tensor:
+    """The scales of 128 lines and 4 blocks are 512 bytes, as [line % 32, line // 32, block], in reading order."""
+    tile = (line >> 7) * ((along + 3) >> 2) + block // 4  # a shift would hide from Triton that four are adjacent
+    return tile * 512 + (line & 31) * 16 + (line >> 5 & 3) * 4 + block % 4
+
+
+@triton.jit
 def scale_places(
     lines: tl.tensor, blocks: tl.tensor, count: tl.tensor, along: tl.tensor, ENCODING: tl.constexpr
 ) -> tl.tensor:
-    """Where these scales lie after any header, in a copy for a matmul that has `along` blocks in each line.
-
-    Swizzled, those of 128 lines and 4 blocks are 512 bytes, as [line % 32, line // 32, block]. Such tiles lie in
-    reading order.
-    """
+    """Where these scales lie after any header, in a copy for a matmul that has `along` blocks in each line."""
     if ENCODING.swizzled:
-        tiles = lines // _TALL * tl.cdiv(along, _WIDE)
-        down = tiles.to(tl.int64) * 512 + (lines.to(tl.int32) & 31) * 16 + (lines.to(tl.int32) >> 5 & 3) * 4
-        places = down[:, None] + (blocks // _WIDE * 512 + blocks % _WIDE)[None, :]
+        places = _swizzled(lines.to(tl.int64), 0, along)[:, None] + _swizzled(0, blocks.to(tl.int64), 0)[None, :]
     else:
         places = offsets(lines, blocks, 1, scale_pitch(count, ENCODING))
     return places
@@ -84,9 +85,13 @@ def store_scales(
         places = offsets(lines, which, 1, pitch // SLICE)
     if ENCODING.swizzled:
         across, blocks = count, along if pitch is None or TRANSPOSED else pitch // ENCODING.block
-        places = scale_places(lines, which, count, blocks, ENCODING)
+        # A tile's corner and the places within it have no bit in common, and the latter are the same in every tile.
+        tl.static_assert(stored.shape[0] <= _TALL)
+        places = _swizzled(tl.arange(0, stored.shape[0])[:, None], tl.arange(0, stored.shape[1])[None, :], 0)
+        corner = _swizzled(tl.cast(i, tl.int64) * stored.shape[0], tl.cast(j, tl.int64) * stored.shape[1], blocks)
+        places = corner + places
     tl.store(scale + ENCODING.header + places, stored.to(scale.dtype.element_ty), inside(lines, which, across, along))
-    if ENCODING.swizzled:
+    if ENCODING.swizzled and ((count & (_TALL - 1)) | (along & (_WIDE - 1))) != 0:
         _pad_scales(scale + ENCODING.header, stored.shape, (i, j, count, along), blocks, ENCODING)
 
 

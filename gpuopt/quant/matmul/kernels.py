@@ -52,7 +52,7 @@ def _load_scales(
 ) -> tl.tensor:
     """Swizzled ones, four blocks to a word. `tl.dot_scaled` tells MX from NVFP4 by the dtype of these."""
     along = tl.cdiv(K * ENCODING.format.element.per_byte, 4 * ENCODING.format.block) * 4  # with their padding
-    places = tl.max_contiguous(tl.multiple_of(scale_places(lines, blocks, count, along, ENCODING), (1, 4)), (1, 4))
+    places = scale_places(lines, blocks, count, along, ENCODING)
     stored = tl.load(scale + ENCODING.header + places, inside(lines, blocks, count, along), 0)
     return stored.to(tl.float8e4nv, bitcast=True) if ENCODING.header > 0 else stored
 
