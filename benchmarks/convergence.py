@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 TOKENIZER = "google-bert/bert-base-multilingual-cased"
 SIZES, BATCH, STEPS, HELD_OUT_STEPS, SEEDS = (512, 1536, 6, 8, 8), (16, 512), 700, 32, 3
 # On bytes the loss drops by a sixth, at a step that varies from run to run. A shorter run may end on either side.
-MIXTURE_STEPS, MIXTURE_SEEDS = 2000, 4
+MIXTURE_STEPS, MIXTURE_SEEDS = 2000, 8
 PEAK_RATE = 1e-3
 _EXPERTS = dict(moe_intermediate_size=256, num_experts=16, num_experts_per_tok=4, router_aux_loss_coef=0.01)
 MIXTURE = Job("qwen3_moe", (512, 1024, 4, 8, 8, 256), BATCH, dict(_EXPERTS, norm_topk_prob=True))

@@ -89,7 +89,7 @@ def store_scales(
         tl.static_assert(stored.shape[0] <= _TALL)
         places = _swizzled(tl.arange(0, stored.shape[0])[:, None], tl.arange(0, stored.shape[1])[None, :], 0)
         corner = _swizzled(tl.cast(i, tl.int64) * stored.shape[0], tl.cast(j, tl.int64) * stored.shape[1], blocks)
-        places = corner + places
+        places = tl.max_contiguous(corner + places, (1, 1))  # or scales would pass between threads to be stored
     tl.store(scale + ENCODING.header + places, stored.to(scale.dtype.element_ty), inside(lines, which, across, along))
     if ENCODING.swizzled and ((count & (_TALL - 1)) | (along & (_WIDE - 1))) != 0:
         _pad_scales(scale + ENCODING.header, stored.shape, (i, j, count, along), blocks, ENCODING)
