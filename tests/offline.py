@@ -268,8 +268,13 @@ def adapted_nodes():
 
 def expert_layers():
     """One node, in the card's own way and with gate and up padded apart; and a node for each projection."""
-    for features, hidden, bias in ((2048, 768, False), (2048, 1408, False), (1024, 1024, True)):
-        layer = gpuopt.MXExperts(64, features, hidden, bias, "meta", torch.bfloat16)
+    for features, hidden, bias, recipe in (
+        (2048, 768, False, "mxfp8"),
+        (2048, 768, False, "mxfp8-local"),
+        (2048, 1408, False, "mxfp8-local"),
+        (1024, 1024, True, "mxfp8-local"),
+    ):
+        layer = gpuopt.MXExperts(64, features, hidden, bias, "meta", torch.bfloat16, recipe=recipe)
         y = layer(leaf(8192, features), torch.empty(8192, 8, dtype=torch.long, device="meta"), leaf(8192, 8))
         y.backward(torch.empty_like(y))
 

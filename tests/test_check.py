@@ -40,7 +40,7 @@ def test_a_wrong_row_and_a_kernel_that_raises_each_fail_it(monkeypatch, capsys):
     monkeypatch.setattr(passes, "matmul", spoiled)
     code, output = command(monkeypatch, capsys, "check", "--device", "cpu")
     assert code == 1 and "3 of 44 checks FAILED" in output
-    assert "RuntimeError: no such instruction" in output and "Mismatch: Y has a relative error of" in output
+    assert "RuntimeError: no such instruction" in output and "Y has a relative error of 0.03" in output
 
 
 def test_the_speed_of_each_recipe_on_a_chosen_path(real_device, monkeypatch, capsys):

@@ -44,11 +44,11 @@ def compare(names: Sequence[str], found: Sequence[Tensor], true: Sequence[Tensor
     worst = 0.0
     for name, actual, expected in zip(names, found, true, strict=True):
         error, expected = actual.cpu().double() - expected, expected.double()
-        for dim in range(error.dim()):
-            relative = (error.norm(dim=dim) / expected.norm(dim=dim).clamp(min=1e-300)).max().item()
-            if not relative <= limit:
-                raise Mismatch(f"{name} has a relative error of {relative:.2g}, over the limit of {limit}")
-            worst = max(worst, relative)
+        lines = [error.norm(dim=dim) / expected.norm(dim=dim).clamp(min=1e-300) for dim in range(error.dim())]
+        relative = torch.cat([each.flatten() for each in lines]).max().item()
+        if not relative <= limit:
+            raise Mismatch(f"{name} has a relative error of {relative:.2g}, over the limit of {limit}")
+        worst = max(worst, relative)
     return worst
 
 
