@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import torch
 
@@ -87,7 +86,7 @@ def swizzled_casts() -> Iterator[Row]:
     """Both copies at 16384x4096 with the scales that `scaled_mm` reads, against the same with plain ones."""
     x = random_matrix(16384, 4096)
     device, seed = describe(x.device), draw_seed(x.device)
-    for name, tensor in [("mxfp8", "x"), *product(("mxfp4", "nvfp4"), ("x", "w", "dy"))]:
+    for name, tensor in [("mxfp8", "x"), *itertools.product(("mxfp4", "nvfp4"), ("x", "w", "dy"))]:
         copies = choose_encodings(Device(100), RECIPES[name])
         pair = [getattr(copies, f"{tensor}_{axis}").cast for axis in ("rows", "columns")]
         layouts = {"plain": [replace(each, swizzled=False) for each in pair], "swizzled": pair}

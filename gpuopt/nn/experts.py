@@ -28,6 +28,13 @@ def stacked_weight(experts: Any, name: str) -> Tensor:
     return weight.mT if experts.is_transposed else weight
 
 
+def route_of(experts: Any, recipe: Recipe) -> Route:
+    """That of a call in the weights' dtype, or under autocast if that is float32."""
+    first, second = [getattr(experts, name) for name in weight_names(experts)]
+    dtype = torch.float16 if first.dtype == torch.float16 else torch.bfloat16
+    return choose_route(first.device, recipe, [first.shape, second.shape], dtype, experts.has_bias)
+
+
 class Experts(WithRecipe):
     """Two stacks of weights, with the names and flags of transformers' experts."""
 
@@ -62,28 +69,20 @@ class Experts(WithRecipe):
         if getattr(self, name).dim() != 3:
             return None
         gated = name == "gate_up_proj" and self._is_one_node()
-        return quantize_stack(self._route(), stacked_weight(self, name), self._recipe, gated)
+        return quantize_stack(route_of(self, self.recipe), stacked_weight(self, name), self._recipe, gated)
 
     def _mix(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first, second = [self._stack(name) for name in self._weight_names()]
         arguments = hidden_states, top_k_index, top_k_weights
         return run_experts(arguments, first, self._activation(), second, self.recipe, self._finish())
 
-    def _route(self) -> Route:
-        """That of a call in the weights' dtype, or under autocast if that is float32."""
-        weights = [getattr(self, name) for name in self._weight_names()]
-        dtype = torch.float16 if weights[0].dtype == torch.float16 else torch.bfloat16
-        return choose_route(self._device(), self.recipe, [each.shape for each in weights], dtype, self.has_bias)
-
     def _gpu(self) -> Device:
-        return self._route().device
+        return route_of(self, self.recipe).device
 
     def _path(self) -> str:
-        route = self._route()
+        route, apart = route_of(self, self.recipe), "" if self._is_one_node() else ", a node for each projection"
         if route.is_grouped:
-            return describe_route(route.device, self.recipe) + ", a node for each projection" * (
-                not self._is_one_node()
-            )
+            return describe_route(route.device, self.recipe) + apart
         is_slow = route.device.has_kernels and not quantizes_none(self.recipe)
         advice = " ('mxfp8' is grouped)" * (self.recipe != Recipe())
         return super()._path() + f", one expert at a time, which is slow{advice}" * is_slow

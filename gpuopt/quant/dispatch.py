@@ -39,16 +39,12 @@ def torch_multiplies(device: Device, first: Format, second: Format, folded: bool
         return device.has_fp8 and device.capability == 90
     if first.element is not second.element or first.element is E5M2:
         return False
-    return device.capability // 10 == 10 if is_mxfp4(first) else device.capability >= 100
-
-
-def is_mxfp4(format: Format) -> bool:
-    return format.is_fp4 and format.scale is MX
+    return device.capability // 10 == 10 if first.is_mxfp4 else device.capability >= 100
 
 
 def torch_writes(device: Device, first: Format, folded: bool, width: int, dtype: torch.dtype) -> bool:
     """Whether `scaled_mm` gives a result like this, from a pair that it multiplies."""
-    only_bfloat16 = device.capability != 90 if folded else is_mxfp4(first)
+    only_bfloat16 = device.capability != 90 if folded else first.is_mxfp4
     return width % 16 == 0 and (dtype == torch.bfloat16 or not only_bfloat16)
 
 

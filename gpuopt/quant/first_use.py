@@ -16,13 +16,14 @@ from dataclasses import replace
 
 import torch
 
-from gpuopt.quant.recipe import Recipe, quantizes_none, recipe_label
+from gpuopt.quant.recipe import Recipe, from_text, quantizes_none, recipe_label
+from gpuopt.runtime.compat import run_when_traced
 from gpuopt.runtime.device import Device, describe, variant
 
 Tensor = torch.Tensor
 Problem = Callable[[Device, torch.device, Recipe], dict[str, Tensor]]  # gives the same results wherever it runs
 LIMIT = 0.01  # of the error in any row or column. Rounding to bfloat16 makes 0.002
-_CPU, _REFERENCE = torch.device("cpu"), Device()
+_CPU, REFERENCE = torch.device("cpu"), Device()
 _SMS = 2  # so few that a small problem gets the kernels of a large one
 _CAPTURING = "its first use was inside a CUDA graph capture, where it cannot be checked"
 _settling = threading.RLock()
@@ -59,7 +60,7 @@ def own_kernels(device: Device, path: str | None) -> list[Device]:
     ways += [variant(plain, dot_scaled=False)] * device.has_block_scaling
     ways += [variant(plain, dot_scaled=False, fp8=False)] * device.has_fp8
     ways = [way for way in dict.fromkeys(ways) if path != "bf16" or not way.has_fp8]
-    return [*(ways if path != "reference" else []), _REFERENCE]
+    return [*(ways if path != "reference" else []), REFERENCE]
 
 
 class FirstUse:
@@ -123,7 +124,7 @@ class FirstUse:
 
         def check() -> None:
             found = self._problem(variant(device, sms=_SMS), where, recipe)
-            expected = self._problem(_REFERENCE, _CPU, recipe)
+            expected = self._problem(REFERENCE, _CPU, recipe)
             compare(list(found), list(found.values()), list(expected.values()), LIMIT)
 
         with _synchronizing(where), ThreadPoolExecutor(1) as thread:
@@ -149,10 +150,16 @@ def _synchronizing(where: torch.device) -> Iterator[None]:
         yield
 
 
-def with_verdict(text: str, device: Device) -> str:
-    """A recipe's text for an op, marked if the device has stepped down.
+def with_verdict(settle: Callable[[torch.device, Recipe], Device]) -> Callable[[torch.device, str], str]:
+    """Gives a recipe's text for an op, marked if the device that `settle` gives has stepped down.
 
     The sizes of an op's outputs follow the path, and the compiler's disk cache knows only its arguments.
     """
-    abilities = device.has_kernels, device.scaled_mm, device.has_block_scaling, device.has_fp8
-    return text + f",{''.join(str(int(each)) for each in abilities)}" * bool(device.slowdowns)
+
+    @run_when_traced
+    def marked(where: torch.device, text: str) -> str:
+        device = settle(where, from_text(text))
+        abilities = device.has_kernels, device.scaled_mm, device.has_block_scaling, device.has_fp8
+        return text + f",{''.join(str(int(each)) for each in abilities)}" * bool(device.slowdowns)
+
+    return marked

@@ -62,6 +62,10 @@ class Format:
         return self.scale is MX and not self.is_fp4
 
     @property
+    def is_mxfp4(self) -> bool:
+        return self.scale is MX and self.is_fp4
+
+    @property
     def has_tensor_scale(self) -> bool:
         return self.scale is NV
 

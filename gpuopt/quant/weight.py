@@ -81,9 +81,9 @@ def folded(device: Device, weight: QuantizedWeight, encoding: Encoding, columns:
     return [partial(fold, device, PACKINGS[weight.format], packed, copy, columns)], copy
 
 
-def holds(weight: QuantizedWeight, encoding: Encoding | None) -> bool:
+def holds(weight: QuantizedWeight, encoding: Encoding) -> bool:
     """Whether a frozen weight's own codes and scales can be its row copy in this encoding, square or not."""
-    if encoding is None or encoding.folded or encoding.format.scale is FLOAT:
+    if encoding.folded or encoding.format.scale is FLOAT:
         return False
     stored = FORMATS[weight.format or ""]
     return stored.element is encoding.format.element and stored.scale is encoding.format.scale

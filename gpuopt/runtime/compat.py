@@ -74,7 +74,7 @@ FakeTensor = _private("torch._subclasses:FakeTensor")
 
 
 def _copying(name: str) -> Callable[..., Any]:
-    return lambda *arguments, out, **options: out.copy_(_private(f"torch:ops.aten.{name}")(*arguments, **options))
+    return lambda *arguments, out: out.copy_(_private(f"torch:ops.aten.{name}")(*arguments))
 
 
 # The ops behind `F.scaled_mm` and `F.scaled_grouped_mm`, which unlike those write where they are told.

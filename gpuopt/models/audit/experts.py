@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from gpuopt.models.audit.measure import ProductAudit
 from gpuopt.models.audit.probe import Probe, Tap
 from gpuopt.models.convert.experts import activation_between, finish_of
-from gpuopt.nn.experts import stacked_weight, weight_names
+from gpuopt.nn.experts import route_of, stacked_weight, weight_names
 from gpuopt.quant.experts.function import activated
-from gpuopt.quant.experts.paths import choose_route
 from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.compat import without_modes
 from gpuopt.runtime.library import is_in_backward
@@ -59,11 +58,8 @@ class ExpertsProbe(Probe):
 
     def __init__(self, recipe: Recipe, layer: Any) -> None:
         super().__init__(recipe)
-        weights = [stacked_weight(layer, name) for name in weight_names(layer)]
-        route = choose_route(
-            weights[0].device, recipe, [each.shape for each in weights], torch.bfloat16, layer.has_bias
-        )
-        self._projections = [Probe(route.arithmetic(recipe)) for _ in range(2)]
+        arithmetic = route_of(layer, recipe).arithmetic(recipe)
+        self._projections = [Probe(arithmetic) for _ in range(2)]
 
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> Tensor | None:
         given = dict(zip(("hidden_states", "top_k_index", "top_k_weights"), args, strict=False)) | kwargs

@@ -10,17 +10,16 @@ import torch
 from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.experts import reference
 from gpuopt.quant.experts.spec import Spec
-from gpuopt.quant.first_use import FirstUse, random_values, with_verdict
+from gpuopt.quant.first_use import REFERENCE, FirstUse, random_values, with_verdict
 from gpuopt.quant.formats import FORMATS
 from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.matmul.scaled_mm import MOST_GROUPS
 from gpuopt.quant.operand import SWIZZLE_LINES
-from gpuopt.quant.recipe import PRODUCTS, Recipe, from_text
-from gpuopt.runtime.compat import run_when_traced
+from gpuopt.quant.recipe import PRODUCTS, Recipe
 from gpuopt.runtime.device import Device, backend_of, variant
 from gpuopt.runtime.plan import Tensors
 
-_backend, _REFERENCE = backend_of(__package__), Device()
+_backend = backend_of(__package__)
 _ENDS, _SHAPE = (301, 301, 378, 518), (4, 256, 384)  # of the first-use check. One expert is idle
 
 
@@ -75,7 +74,7 @@ def describe_route(device: Device, recipe: Recipe) -> str:
 
 def _problem(device: Device, where: torch.device, recipe: Recipe) -> Tensors:
     """A way with no grouped kernels runs Linears, which have a check of their own."""
-    backend, device = _grouped(device, recipe) or Route(reference, _REFERENCE)
+    backend, device = _grouped(device, recipe) or Route(reference, REFERENCE)
     where = where if device.has_kernels else torch.device("cpu")
     generator, spec = torch.Generator().manual_seed(0), Spec(recipe, torch.bfloat16)
     shapes = {"x": (_ENDS[-1], _SHAPE[2]), "0.weight": _SHAPE, "dy": (_ENDS[-1], _SHAPE[1])}
@@ -90,12 +89,10 @@ _device_for = FirstUse("Experts", _problem, describe_route)
 
 
 def _settled(where: torch.device, recipe: Recipe) -> Device:
-    return _device_for(where, recipe) if _is_mxfp8(recipe) else _REFERENCE
+    return _device_for(where, recipe) if _is_mxfp8(recipe) else REFERENCE
 
 
-@run_when_traced
-def as_settled(where: torch.device, recipe: str) -> str:
-    return with_verdict(recipe, _settled(where, from_text(recipe)))
+as_settled = with_verdict(_settled)
 
 
 def choose_route(

@@ -19,7 +19,7 @@ from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.linear.spec import Gradients, Scaling, Spec, needed
 from gpuopt.quant.recipe import from_text, to_text
 from gpuopt.runtime.autograd import apply_pausing
-from gpuopt.runtime.compat import bare_apply, run_when_traced
+from gpuopt.runtime.compat import bare_apply
 from gpuopt.runtime.library import define_op, is_plain_eager, refuse_unusual_backward
 from gpuopt.runtime.plan import Tensors
 
@@ -129,9 +129,7 @@ class _Rerouted(torch.autograd.Function):
         return None, grad
 
 
-@run_when_traced
-def _as_settled(where: torch.device, recipe: str) -> str:
-    return with_verdict(recipe, device_for(where, from_text(recipe)))
+_as_settled = with_verdict(device_for)
 
 
 def run_forward(spec: Spec, copied: Sequence[str], inputs: Tensors) -> Tensors:

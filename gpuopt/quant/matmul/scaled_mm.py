@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import ScalingType, SwizzleType
 
-from gpuopt.quant.dispatch import is_mxfp4, torch_multiplies, torch_writes
+from gpuopt.quant.dispatch import torch_multiplies, torch_writes
 from gpuopt.quant.formats import FLOAT
 from gpuopt.quant.operand import Operand, Product, extent, scale_grid, tensor_scale
 from gpuopt.runtime import compat
@@ -52,7 +52,7 @@ def _scaling(copy: Operand, is_second: bool) -> tuple[list[Tensor], list[int], l
 def _multiply(first: tuple[Any, ...], second: tuple[Any, ...], out: Tensor, bias: Tensor | None) -> None:
     a, b = Operand(*first), Operand(*second)
     out = out.view(len(a.data), len(b.data))
-    is_added = out.dtype == torch.float32 or is_mxfp4(a.encoding.format)  # that kernel drops a bias without a word
+    is_added = out.dtype == torch.float32 or a.encoding.format.is_mxfp4  # that kernel drops a bias without a word
     taken = None if bias is None or is_added else bias.to(out.dtype).contiguous()
     compat.scaled_mm(_codes(a), _codes(b).t(), *_scaling(a, False), *_scaling(b, True), taken, out.dtype, out=out)
     if bias is not None and is_added:
