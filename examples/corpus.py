@@ -1,4 +1,4 @@
-"""Text to train on, cut into sequences of bytes."""
+"""Text to train on, and cutting it into sequences of bytes."""
 
 import sysconfig
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 
 HELD_OUT_EVERY = 20
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
+_USE_UTF8 = "If its encoding is UTF-16, cp1252 or another, save it as UTF-8"
 
 
 def standard_library() -> bytes:
@@ -22,6 +23,17 @@ def python_help() -> str:
     blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
     paragraphs = dict.fromkeys(" ".join(block.split()) for block in blocks)
     return "\n\n".join(text for text in paragraphs if text[:1].isupper() and text.endswith((".", ":")))
+
+
+def read_text(path: Path) -> str:
+    """Without any byte order mark, and with every line ending in a newline alone."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{error}. {_USE_UTF8}") from error
+    if "\0" in text:  # UTF-16 with no byte order mark can be valid UTF-8
+        raise ValueError(f"it holds zero bytes, as no text in UTF-8 does. {_USE_UTF8}")
+    return text
 
 
 def split(text: bytes, context: int) -> tuple[torch.Tensor, torch.Tensor]:

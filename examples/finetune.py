@@ -48,8 +48,12 @@ def checked(parser: argparse.ArgumentParser, args: argparse.Namespace) -> argpar
 
 def tokenize(tokenizer: Any, args: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:
     """Training and held-out sequences of tokens, which share no part of the text."""
-    text = args.data.read_bytes() if args.data else corpus.standard_library()[:DEFAULT_TEXT_BYTES]
-    tokens = tokenizer(text.decode(errors="replace"), add_special_tokens=False, verbose=False).input_ids
+    text = (
+        corpus.read_text(args.data)
+        if args.data
+        else corpus.standard_library()[:DEFAULT_TEXT_BYTES].decode(errors="replace")
+    )
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     count, every = len(tokens) // args.context, corpus.HELD_OUT_EVERY
     if count < every:
         raise ValueError(

@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 
 import gpuopt
 
-BASES = ("bf16", "mxfp8", "fp8-128x128", "nvfp4")
+BASES = ("bf16", "mxfp8", "fp8-128x128", "fp8-block", "nvfp4")
 
 
 def parse() -> argparse.Namespace:

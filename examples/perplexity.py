@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from corpus import python_help
+from corpus import python_help, read_text
 from torch import nn
 from train import positive
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text (default: the prose of Python's help)")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="default: all")
+    parser.add_argument("--formats", nargs="+", choices=(*FORMATS, "fp8-block"), default=FORMATS, help="default: all")
     parser.add_argument("--context", type=positive, default=512, help="tokens in a sequence (default: 512)")
     parser.add_argument("--calibration", type=positive, default=16384, metavar="TOKENS", help="default: 16384")
     parser.add_argument("--held-out", type=positive, default=8192, metavar="TOKENS", help="default: 8192")
@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
 
 def tokenize(tokenizer: Any, args: argparse.Namespace) -> list[torch.Tensor]:
     """Calibration sequences spread over the first two thirds of the text, and held-out ones over the last third."""
-    text = args.data.read_text(encoding="utf-8") if args.data else python_help()
+    text = read_text(args.data) if args.data else python_help()
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.int64)
     cut, chosen = 2 * len(tokens) // 3, []
     for option, part, wanted in (

@@ -70,3 +70,15 @@ def test_lora_learns_and_saves_stock_adapters(finetune, tmp_path, capsys, monkey
     assert set(trained_by_peft) == {False}  # it evaluates the reloaded model
     assert tuned < 0.95 * start and reloaded == pytest.approx(tuned, rel=0.01) and "it writes:\n\nimport" in output
     assert [path.name for path in (tmp_path / "tuned").glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("utf-16", "tea"), ("utf-16-le", "tea"), ("cp1252", "café au lait")])
+def test_another_encoding_is_named(finetune, tmp_path, encoding, text):
+    (tmp_path / "text").write_text(text * 999, encoding)
+    with pytest.raises(SystemExit, match="If its encoding is UTF-16, cp1252 or another, save it as UTF-8"):
+        finetune("--data", tmp_path / "text")
+
+
+def test_notepads_utf8_is_the_same_text(finetune, tmp_path):
+    (tmp_path / "text").write_text("café\nau lait\n", "utf-8-sig", newline="\r\n")
+    assert runpy.run_path(str(EXAMPLES / "corpus.py"))["read_text"](tmp_path / "text") == "café\nau lait\n"
