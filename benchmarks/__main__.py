@@ -91,6 +91,7 @@ def main() -> None:
     packages = ["torch", "triton", *(peer for peer, installed in peers.items() if installed)]
     setup = {"card": torch.cuda.get_device_name(), "gpuopt": gpuopt.__version__}
     setup |= {package: importlib.metadata.version(package) for package in packages}
+    setup["triton"] = importlib.import_module("triton").__version__  # the one in use, if several are on the path
     setup["torch.compile"] = "autotuned" if args.autotune else "default"
     print(", ".join(f"{key} {value}" for key, value in setup.items()))
     for peer in peers.keys() - packages:
