@@ -132,6 +132,15 @@ def recipe(request):
 
 
 @pytest.fixture
+def process_group(monkeypatch):
+    """Of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
 def replanned():
     """For a test that changes how kernels are chosen: no plan comes from another test, or is left for one."""
 

@@ -3,6 +3,7 @@
 A Linear here is an `nn.Linear` or transformers' `Conv1D`. A layer is a Linear, or a module that holds experts.
 """
 
+import gc
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -48,6 +49,33 @@ def is_tensor_parallel(linear: nn.Module) -> bool:
     return is_dtensor(linear._parameters.get("weight")) and not is_fsdp_managed(linear)
 
 
+def refuse_data_parallel(model: nn.Module, layers: Iterable[Any], verb: str) -> None:
+    """Raises if DDP waits for the gradient of one of these layers' weights, which are about to be dropped.
+
+    DDP leaves no mark on what it wraps, so wrappers outside the model are looked for among all objects. Those that
+    `gc.freeze` has hidden are missed.
+    """
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    trained = {id(weight) for layer in layers for weight in weights_of(layer) if weight.requires_grad}
+
+    def is_wrapped() -> bool:
+        objects = (*model.modules(), *gc.get_objects())
+        wrappers = [each for each in objects if issubclass(type(each), nn.parallel.DistributedDataParallel)]
+        return any(
+            id(weight) in trained for each in wrappers if "_modules" in vars(each) for weight in each.parameters()
+        )
+
+    if trained and is_wrapped():
+        gc.collect()  # the wrapper may have been deleted
+        if is_wrapped():
+            raise ValueError(
+                f"model must be {verb} before DistributedDataParallel wraps it, since the weights that DDP trains "
+                "would be gone. If training is over, delete the wrapper, destroy the process group or pass a deepcopy "
+                "of the module inside"
+            )
+
+
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
@@ -61,11 +89,19 @@ def weights_of(layer: Any) -> list[Any]:
 
 
 def features_of(linear: Any) -> tuple[int, int]:
-    """How many it reads, and how many it writes. Of experts, those of their second projection."""
+    """How many it reads, and how many it writes. Of experts, those of their second projection.
+
+    Code that prunes a weight often leaves the attributes as they were, so they count only where it is packed,
+    flattened or computed.
+    """
     if is_experts(linear):
         rows, columns = getattr(getattr(linear, "down_proj", None), "shape", (0, 0))[-2:]  # any other layout is skipped
         return (rows, columns) if linear.is_transposed else (columns, rows)
-    return tuple(linear.weight.shape) if is_conv1d(linear) else (linear.in_features, linear.out_features)
+    if is_conv1d(linear):
+        return tuple(linear.weight.shape)
+    weight = linear._parameters.get("weight")
+    is_matrix = type(weight) in (nn.Parameter, torch.Tensor) and weight.dim() == 2
+    return (weight.shape[1], weight.shape[0]) if is_matrix else (linear.in_features, linear.out_features)
 
 
 def matrix_of(linear: Any) -> torch.Tensor:

@@ -6,7 +6,7 @@ import inspect
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,15 +15,6 @@ from torch import nn
 
 from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.observers import child_of, has_own_forward, is_bound, plain_class
-
-# Siblings that vLLM joins into one matrix.
-FUSED_WHEN_SERVED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("query", "key", "value"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
 
 _TANH_FORMS = ("GELUTanh", "PytorchGELUTanh", "NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation")
 ACTIVATIONS = {"GELUActivation": "gelu", "SiLUActivation": "silu", **dict.fromkeys(_TANH_FORMS, "gelu-tanh")}
@@ -169,6 +160,25 @@ def _has_input_hook(model: Any) -> bool:
     return bool(vars(model).get("_require_grads_hooks") or vars(model).get("_require_grads_hook"))
 
 
+def drop_lost_ties(module: Any) -> None:
+    """Some families give their ties as patterns, and `tie_weights` raises if one of those matches no Parameter."""
+    if not (is_pretrained(module) and hasattr(module, "all_tied_weights_keys")):
+        return
+    try:
+        module.get_expanded_tied_weights_keys()
+    except ValueError:
+        left = dict(module.named_parameters(remove_duplicate=False))
+        module._tied_weights_keys = {a: b for a, b in module.all_tied_weights_keys.items() if a in left and b in left}
+
+
+def loaded_ties(model: Any) -> dict[str, str]:
+    """The ties that `from_pretrained` makes in a model of this configuration."""
+    ties = dict(model.all_tied_weights_keys)  # which lacks any that the model's own checkpoint broke
+    with contextlib.suppress(ValueError):  # a pattern among them matches only frozen weights
+        ties |= model.get_expanded_tied_weights_keys(all_submodels=True)
+    return ties
+
+
 def warn_on_save_pretrained(module: nn.Module) -> None:
     if is_pretrained(module) and _warn_of_save_pretrained not in module._state_dict_pre_hooks.values():
         module.register_state_dict_pre_hook(_warn_of_save_pretrained)
@@ -227,14 +237,3 @@ def has_foreign_forward(module: nn.Module) -> bool:
     if only_moves and isinstance(module.forward, partial) and module.forward.func.__module__ == "accelerate.hooks":
         return not is_bound(module._old_forward, type(module).forward, module)
     return has_own_forward(module)
-
-
-def fused_when_served(names: Iterable[str]) -> list[list[str]]:
-    """The sets of these layers that an inference engine joins into one matrix, with one NVFP4 tensor scale."""
-    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for name in names:
-        parent, _, own = name.removesuffix(".base_layer").rpartition(".")  # PEFT wraps a layer in place
-        for siblings in FUSED_WHEN_SERVED:
-            if own in siblings:
-                groups.setdefault((parent, siblings), []).append(name)
-    return [group for group in groups.values() if len(group) > 1]

@@ -1,7 +1,8 @@
 """`FrozenLinear`, which `freeze` and `load` turn a model's Linears into, and what `convert` makes of that."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,11 +11,12 @@ from gpuopt.nn.linear import Quantized
 from gpuopt.nn.read_only import REFUSAL, ReadOnly
 from gpuopt.quant.frozen import op
 from gpuopt.quant.frozen.function import frozen_linear
-from gpuopt.quant.frozen.layout import PACKINGS, Packed
+from gpuopt.quant.frozen.layout import PACKINGS, ROW_MULTIPLE, Packed
 from gpuopt.quant.linear.node import Projection
 from gpuopt.quant.recipe import HIGH_PRECISION, Recipe, get_recipe, quantizes_none
 from gpuopt.quant.weight import FROZEN_PARTS, QuantizedWeight
 from gpuopt.runtime.checks import check_dequantized_dtype
+from gpuopt.runtime.memory import round_up
 
 Tensor = torch.Tensor
 
@@ -41,9 +43,11 @@ class Frozen(nn.Module):
         return ReadOnly(like, self._codes().device, lambda: decode(like.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._decoded:
+        """Libraries call a model's `tie_weights` unasked, to share again what a frozen layer has its own copy of."""
+        if name not in self._decoded:
+            super().__setattr__(name, value)
+        elif sys._getframe(1).f_code.co_name != "tie_weights":
             raise RuntimeError(REFUSAL)
-        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keep_integers(tensor: Tensor) -> Tensor:
@@ -88,14 +92,27 @@ class FrozenLinear(Frozen, nn.Linear):
     def _count_weights(self) -> int:
         return self.in_features * self.out_features
 
+    def _shape(self) -> tuple[int, int]:
+        """That of its weight. Kernels trust it, so it is held against the parts first."""
+        packing, parts = PACKINGS[self.format], cast("dict[str, Tensor]", self._buffers)
+        if packing.is_rotated:
+            rows, columns, needed = len(parts["out_signs"]), len(parts["in_signs"]), self.in_features
+        else:
+            (rows, columns), needed = packing.padded_shape(parts["codes"]), round_up(self.in_features, ROW_MULTIPLE)
+        if (rows, columns) != (self.out_features, needed):
+            raise ValueError(
+                f"a frozen layer's out_features and in_features must fit its codes, which hold {rows} rows of up to "
+                f"{columns}; got {self.out_features} and {self.in_features}"
+            )
+        return self.out_features, self.in_features
+
     def forward(self, input: Tensor) -> Tensor:
-        shape = self.out_features, self.in_features
-        return frozen_linear(input, self._parts(), self.bias, self.format, shape, self.rounds_tokens)
+        return frozen_linear(input, self._parts(), self.bias, self.format, self._shape(), self.rounds_tokens)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight as a new tensor, [out_features, in_features]."""
         check_dequantized_dtype(dtype)
-        return op.weight(self._parts(), self.format, [self.out_features, self.in_features], dtype)
+        return op.weight(self._parts(), self.format, list(self._shape()), dtype)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -128,7 +145,7 @@ class MXFrozenLinear(Quantized, FrozenLinear):
 
     def _projection(self) -> Projection:
         parts: Any = {name: self._buffers[name] for name in FROZEN_PARTS if name in self._buffers}
-        weight = QuantizedWeight(parts, (self.out_features, self.in_features), self.format)
+        weight = QuantizedWeight(parts, self._shape(), self.format)
         return Projection(None, self.bias, self.recipe, False, weight)
 
     def _path(self) -> str:

@@ -10,7 +10,7 @@ from gpuopt.nn.linear import MXLinear
 from gpuopt.ops.activation.function import swiglu
 from gpuopt.ops.activation.reference import ACTIVATIONS
 from gpuopt.quant.recipe import Recipe
-from gpuopt.runtime.checks import check_choice, check_flag
+from gpuopt.runtime.checks import check_choice, check_flag, check_switch
 
 
 class MXMLP(nn.Module):
@@ -37,6 +37,7 @@ class MXMLP(nn.Module):
         norm: nn.Module | None = None,
         recipe: str | Recipe = "mxfp8",
     ) -> None:
+        check_switch("bias", bias)
         check_flag("gated", gated)
         check_choice("activation", activation, ACTIVATIONS)
         if norm is not None and not isinstance(norm, nn.Module):

@@ -101,6 +101,11 @@ HADAMARD_SIGNS = 0x3A65D7E8
 PHILOX_ROUNDS = 7  # the fewest that pass the generator's statistical tests
 
 
+def own_name(name: str) -> str:
+    """A format may also go by the name of the recipe whose weights have it. Only its own name is ever stored."""
+    return "fp8-128x128" if name == "fp8-block" else name
+
+
 def get_format(name: str, argument: str = "format") -> Format:
-    check_choice(argument, name, FORMATS)
+    check_choice(argument, name := own_name(name), FORMATS)
     return FORMATS[name]

@@ -144,9 +144,11 @@ def _assemble(codes: torch.Tensor, scale: torch.Tensor, format: str, shape: Sequ
     return QuantizedTensor(codes, scale, format, dim, shape[dim] % 2 if FORMATS[format].is_fp4 else 0)
 
 
-def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_rounding: bool) -> None:
+def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_rounding: bool) -> str:
+    """Returns the format's own name."""
     check_float_tensor("x", x)
     format = get_format(name)
+    name = format.name
     if scale_rounding is not None:
         check_choice(f"scale_rounding for {name}", scale_rounding, format.scale.roundings)
     check_flag("stochastic_rounding", stochastic_rounding)
@@ -158,6 +160,7 @@ def _check(x: torch.Tensor, name: str, scale_rounding: str | None, stochastic_ro
         raise ValueError("x must have at least one dimension; got a scalar")
     if format.lines > 1 and x.dim() != 2:
         raise ValueError(f"x must be a matrix for {name}, whose blocks are square; got shape {list(x.shape)}")
+    return name
 
 
 def quantize(
@@ -172,13 +175,14 @@ def quantize(
 
     Args:
         x: A bfloat16, float16 or float32 tensor of any shape and strides; a matrix, for square blocks.
-        format: "mxfp8", "mxfp8-e5m2", "mxfp4", "mxfp4-32x32", "nvfp4", "nvfp4-16x16", "fp8-1x128" or "fp8-128x128".
+        format: "mxfp8", "mxfp8-e5m2", "mxfp4", "mxfp4-32x32", "nvfp4", "nvfp4-16x16", "fp8-1x128" or "fp8-128x128",
+            which is also called "fp8-block".
         dim: The dimension that blocks run along, and that FP4 is packed along.
         scale_rounding: "up", the default for MX and block FP8, gives a power of two that never clips. MX also takes
             "floor", the OCP rule, and block FP8 "none", a free float32. NVFP4's scales round to "nearest".
         stochastic_rounding: Round FP4 elements at random and without bias, following `torch.manual_seed`.
     """
-    _check(x, format, scale_rounding, stochastic_rounding)
+    format = _check(x, format, scale_rounding, stochastic_rounding)
     if not isinstance(dim, int) or not -x.dim() <= dim < x.dim():
         raise ValueError(f"dim must be an integer from {-x.dim()} to {x.dim() - 1}; got {dim!r}")
     dim %= x.dim()
@@ -196,7 +200,7 @@ def quantize_both(
     They equal `quantize(x, format)` and `quantize(x.reshape(-1, x.shape[-1]), format, dim=0)`: as in a Linear,
     column blocks run through all the leading dimensions.
     """
-    _check(x, format, scale_rounding, stochastic_rounding)
+    format = _check(x, format, scale_rounding, stochastic_rounding)
     matrix = as_matrix(x)
     parts = _quantize_matrix(matrix, format, scale_rounding, stochastic_rounding, True, True)
     rows = _assemble(parts[0], parts[1], format, x.shape, x.dim() - 1)

@@ -48,7 +48,11 @@ class Recipe:
     path: str | None = None
 
     def __post_init__(self) -> None:
-        formats = [format for product in PRODUCTS for format in _checked_formats(product, getattr(self, product))]
+        formats: list[Format] = []
+        for product in PRODUCTS:
+            pair = _checked_formats(product, getattr(self, product))
+            object.__setattr__(self, product, tuple([format.name for format in pair]) or None)  # and not an alias
+            formats += pair
         if not (isinstance(self.folded, bool | None) or self.folded == "local"):
             raise TypeError(f"folded must be True, False, 'local' or None; got {self.folded!r}")
         if not isinstance(self.requantize_weight, bool | None):

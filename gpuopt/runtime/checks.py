@@ -20,6 +20,12 @@ def check_flag(argument: str, value: object) -> None:
         raise TypeError(f"{argument} must be True or False; got {value!r}")
 
 
+def check_switch(argument: str, value: object) -> None:
+    """A flag for which 0, 1, None and NumPy's booleans have always served too."""
+    if value not in (True, False, None):
+        check_flag(argument, value)
+
+
 def check_dequantized_dtype(dtype: object) -> None:
     if dtype not in (*FLOAT_DTYPES, torch.float64):
         raise TypeError(f"dtype must be bfloat16, float16, float32 or float64; got {dtype}")

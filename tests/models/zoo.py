@@ -57,6 +57,16 @@ def qwen3_vl():
     return transformers.Qwen3VLForConditionalGeneration(config), batch
 
 
+def gemma3():
+    transformers = pytest.importorskip("transformers")
+    vision = dict(SIZES, num_hidden_layers=1, image_size=8, patch_size=4)
+    config = transformers.Gemma3Config(
+        text_config=TEXT, vision_config=vision, mm_tokens_per_image=4, image_token_index=63
+    )
+    tokens = torch.randint(3, 60, (2, 12))
+    return transformers.Gemma3ForConditionalGeneration(config), {"input_ids": tokens, "labels": tokens}
+
+
 def timm_vit():
     vit = pytest.importorskip("timm.models.vision_transformer").VisionTransformer
     return vit(img_size=12, patch_size=4, num_classes=5, embed_dim=48, depth=2, num_heads=3), {
@@ -124,7 +134,7 @@ def hand_written():
     return Decoder(), {"tokens": tokens, "targets": tokens}
 
 
-OTHERS = {each.__name__: each for each in (qwen3_vl, timm_vit, diffusers_dit, hand_written)}
+OTHERS = {each.__name__: each for each in (qwen3_vl, gemma3, timm_vit, diffusers_dit, hand_written)}
 
 
 def build(family, **changes):

@@ -1,4 +1,4 @@
-"""From a layer's figures to what should be done about it. docs/audit.md sets each limit beside a healthy model's."""
+"""From a layer's figures to what should be done about it. The manual sets each limit beside a healthy model's."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -11,7 +11,7 @@ from gpuopt.models.convert.break_even import leave_what_loses
 from gpuopt.models.convert.describe import Notes, make_report
 from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.experts import convert_experts
-from gpuopt.models.convert.layers import BitConv1DPatch, Conv1DPatch
+from gpuopt.models.convert.layers import Conv1DPatch, make_ternary
 from gpuopt.models.convert.lora import fuse_adapter, fuse_later_adapters
 from gpuopt.models.convert.loss import HeadPatch, find_losses, fuse_loss
 from gpuopt.models.convert.patching import NOTES, UNFUSED, patch, set_class, unpatch
@@ -19,11 +19,10 @@ from gpuopt.models.convert.recompute import checkpoint_block, enable_own_checkpo
 from gpuopt.models.report import Report, summarize
 from gpuopt.models.trace.inputs import given_inputs
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
-from gpuopt.nn.bit import BitLinear
 from gpuopt.nn.frozen import Frozen, FrozenLinear, MXFrozenLinear
 from gpuopt.nn.linear import MXLinear
 from gpuopt.quant.recipe import AUTO, BF16, BITNET, HIGH_PRECISION, Recipe, get_recipe
-from gpuopt.runtime.checks import check_flag
+from gpuopt.runtime.checks import check_flag, check_switch
 
 
 def convert(
@@ -79,6 +78,7 @@ def convert(
             raise ValueError(f"{argument} must be an integer, 0 or more; got {count!r}")
     for argument, flag in (("fuse", fuse), ("checkpoint", checkpoint)):
         check_flag(argument, flag)
+    check_switch("include_head", include_head)
     if not (isinstance(fused_loss, bool) or fused_loss == "fp8"):
         raise TypeError(f"fused_loss must be True, False or 'fp8'; got {fused_loss!r}")
     if fused_loss and include_head:
@@ -166,7 +166,7 @@ def _change(layer: Any, recipe: Recipe | None) -> None:
     if isinstance(layer, HeadPatch):
         unpatch(layer)
     if recipe is None:
-        patch(layer, BitLinear if isinstance(layer, nn.Linear) else BitConv1DPatch)
+        make_ternary(layer)
         return
     if discover.is_experts(layer):
         convert_experts(layer, recipe)

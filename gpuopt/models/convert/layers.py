@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuopt.models.convert.patching import Patch
+from gpuopt.models.convert.patching import Patch, patch
 from gpuopt.models.discover import activation_of
 from gpuopt.nn.activation import deferring_gelu
-from gpuopt.nn.bit import Ternary
+from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.linear import Quantized
 from gpuopt.nn.norm import FusableNorm
 from gpuopt.ops.norm.function import normalize_last, result_dtype
@@ -49,6 +49,10 @@ class Conv1DPatch(_Conv1D, Quantized):
 
 class BitConv1DPatch(_Conv1D, Ternary):
     """A `Conv1D` that multiplies as a `BitLinear` does."""
+
+
+def make_ternary(linear: torch.nn.Module) -> None:
+    patch(linear, BitLinear if isinstance(linear, torch.nn.Linear) else BitConv1DPatch)
 
 
 class GELUPatch(Patch):

@@ -32,12 +32,16 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
             f"and quantizes all three products, which a BitLinear does not; got a {type(model).__name__} with none"
         )
 
+    def remaining() -> list[WithRecipe]:
+        """`revert`, `freeze` and `load` take a layer's copies away with its class."""
+        return [layer for layer in layers if isinstance(layer, WithRecipe)]
+
     def drop() -> None:
-        for layer in layers:
+        for layer in remaining():
             layer._drop_copies()
 
     def finish(*_: object) -> None:
-        changed = _have_changed(layers)
+        changed = _have_changed(remaining())
         drop()
         if changed:
             raise RuntimeError(

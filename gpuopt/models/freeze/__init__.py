@@ -11,12 +11,14 @@ from gpuopt.models.convert.encoders import disable_encoder_fast_paths
 from gpuopt.models.convert.patching import UNDO, set_class
 from gpuopt.models.freeze.calibrate import hessians
 from gpuopt.models.freeze.experts import experts_skip_reason, freeze_experts, pack_experts
+from gpuopt.models.joined import sharing_a_scale
 from gpuopt.models.report import Report, count_parameters, slowdowns_of, summarize
 from gpuopt.models.trace.roles import find_roles, sensitive_layers
 from gpuopt.nn.bit import BitLinear, Ternary
 from gpuopt.nn.frozen import Frozen, FrozenLinear
 from gpuopt.nn.linear import MXLinear
 from gpuopt.nn.observers import Patched
+from gpuopt.quant.formats import own_name
 from gpuopt.quant.frozen.layout import PACKINGS, Packed, Packing
 from gpuopt.quant.frozen.pack import pack
 from gpuopt.runtime.checks import check_choice, check_flag, is_dtensor
@@ -38,8 +40,8 @@ def freeze(
 
     Args:
         model: Any module, or a single Linear.
-        format: "mxfp8", "mxfp4", "nvfp4", "fp8-128x128", "ternary", "quip-2", "quip-3" or "quip-4". Experts take the
-            first four.
+        format: "mxfp8", "mxfp4", "nvfp4", "fp8-128x128" (also called "fp8-block"), "ternary", "quip-2", "quip-3" or
+            "quip-4". Experts take the first four.
         skip: `fnmatch` patterns on qualified names. Matching a module leaves everything inside it alone.
         calibration: For QuIP# alone, batches to run the model on: each a tensor, a tuple of arguments or a mapping of
             keywords. Without them, weights round to their nearest codes, which loses much more.
@@ -47,10 +49,11 @@ def freeze(
         include: Patterns of routers, and of layers that the model keeps in float32, to freeze all the same.
 
     Raises:
-        ValueError: A pattern skips no Linear, no Linear is left to freeze, or a weight is not finite.
+        ValueError: A pattern skips no Linear, no Linear is left to freeze, a weight is not finite, or DDP is
+            training one.
     """
     discover.check_model(model)
-    check_choice("format", format, PACKINGS)
+    check_choice("format", format := own_name(format), PACKINGS)
     check_flag("include_head", include_head)
     packing = PACKINGS[format]
     if calibration is not None and not packing.is_rotated:
@@ -77,6 +80,7 @@ def freeze(
     skipped |= dict.fromkeys(uncovered, "experts in one tensor, which are not Linears, in a layout that is not covered")
     if not chosen:
         raise ValueError("\n".join(["model has nothing to freeze: every Linear is skipped.", *summarize(skipped)]))
+    discover.refuse_data_parallel(model, chosen, "frozen")
 
     report = Report(
         converted={names[0]: f"frozen to {format}" for names in chosen.values()},
@@ -92,7 +96,7 @@ def freeze(
         largest = {layer: _amax(layer, names[0]) for layer, names in chosen.items()}
         stacks = {layer: pack_experts(layer, packing) for layer in chosen if discover.is_experts(layer)}
         others = {layer: names for layer, names in chosen.items() if layer not in stacks}
-        packed = dict(_pack_all(model, others, packing, calibration, largest))
+        packed = dict(_pack_all(model, others, packing, calibration, largest, roles.inputs))
     for layer in packed:  # nothing raises from here on
         freeze_layer(layer, format, packed[layer], isinstance(layer, Ternary))
     for layer in stacks:
@@ -115,6 +119,8 @@ def freeze_skip_reason(layer: Any, names: list[str], packing: Packing) -> str | 
         return "its weight is sharded"
     if "weight" not in layer._parameters:
         return "its weight is computed"
+    if layer.weight.dim() != 2:
+        return f"its weight has shape {list(layer.weight.shape)}, and is not a matrix"
     if isinstance(layer, Ternary) and packing.element != "ternary":
         return 'a BitLinear, which freezes only to "ternary"'
     return "it has no weights" if 0 in discover.features_of(layer) else None
@@ -140,6 +146,7 @@ def adjust_surroundings(model: nn.Module) -> None:
     disable_encoder_fast_paths(model)
     for module in model.modules():
         hf.untranspose_adapter(module)
+        hf.drop_lost_ties(module)
         hf.warn_on_save_pretrained(module)
 
 
@@ -158,13 +165,14 @@ def _pack_all(
     packing: Packing,
     calibration: Iterable[Any] | None,
     largest: dict[Any, torch.Tensor],
+    inputs: dict[nn.Module, int],
 ) -> Iterator[tuple[nn.Module, Packed]]:
     if calibration is not None:
         for layer, hessian in hessians(model, list(layers), calibration):
             yield layer, pack(discover.matrix_of(layer), packing, hessian)
         return
     named = {names[0]: layer for layer, names in layers.items()}
-    groups = hf.fused_when_served(named) if packing.name == "nvfp4" else []
+    groups = sharing_a_scale(named, inputs) if packing.name == "nvfp4" else []
     shared = {named[name]: max(largest[named[other]] for other in group) for group in groups for name in group}
     for layer in layers:
         size = shared[layer].to(layer.weight.device) if layer in shared else None

@@ -8,16 +8,20 @@ the parts in `quant/frozen/layout.py`. The metadata has "gpuopt.version", and as
     transient: The names of the buffers that a `state_dict` leaves out.
     crc32: Of the stored tensors' bytes, in the order of their names.
 
-Version 2 adds frozen experts, and a model that has none is still written as version 1.
+Version 2 adds two keys. A model with no entry in either is still written as version 1, whose readers ignore them.
 
     experts: For each name of a frozen layer of experts, the fields of a `Stacks`. Its parts are named as in
         `nn/frozen_experts.py`, and have one more dimension, in front.
+    bitnet: The names of the `BitLinear`s that are not frozen. A plain Linear would misread their weights.
 """
 
 import json
+import os
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -58,6 +62,7 @@ class Contents(NamedTuple):
     tensors: dict[str, Tensor]  # on the CPU. Tied names have the same object
     layers: dict[str, Layer | Stacks]
     transient: list[str]
+    bitnet: list[str] | None  # None if the release that wrote it did not say
 
 
 def import_safetensors() -> Any:
@@ -78,27 +83,27 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     return total
 
 
-def write(path: Path, slots: dict[str, Slot], layers: dict[str, Layer | Stacks]) -> None:
+def write(path: Path, slots: dict[str, Slot], layers: dict[str, Layer | Stacks], bitnet: list[str]) -> None:
     ties = tied_names(slots)
     stored = separate({name: slots[name].tensor.detach().cpu().resolve_conj().contiguous() for name, *_ in ties})
     experts = {name: layer._asdict() for name, layer in layers.items() if isinstance(layer, Stacks)}
     described = {
         "layers": {name: layer._asdict() for name, layer in layers.items() if name not in experts},
         **({"experts": experts} if experts else {}),
+        "bitnet": bitnet,
         "tied": {name: home for home, *others in ties for name in others},
         "transient": [name for name, slot in slots.items() if not slot.is_persistent],
         "crc32": _checksum(stored),
     }
-    metadata = {_VERSION_KEY: "2" if experts else "1", _CONTENTS_KEY: json.dumps(described)}
+    metadata = {_VERSION_KEY: "2" if experts or bitnet else "1", _CONTENTS_KEY: json.dumps(described)}
     import_safetensors().torch.save_file(stored, path, metadata)
 
 
 def read(path: Path) -> Contents:
     """The tensors are copies, so that the file can be overwritten while a model holds them."""
     safetensors = import_safetensors()
-    _check_is_whole(path)
     try:
-        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
+        with _pinned(path) as pinned, torch.device("cpu"), safetensors.safe_open(pinned, "pt") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get(_VERSION_KEY))
             stored = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -110,6 +115,7 @@ def read(path: Path) -> Contents:
         layers |= {name: Stacks(**fields) for name, fields in described.get("experts", {}).items()}
         tensors = stored | {name: stored[home] for name, home in described["tied"].items()}
         transient, checksum = [str(name) for name in described["transient"]], described["crc32"]
+        bitnet = [str(name) for name in described["bitnet"]] if "bitnet" in described else None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"its description of the model cannot be read ({error!r})") from error
     for name, layer in layers.items():
@@ -122,7 +128,7 @@ def read(path: Path) -> Contents:
             if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
                 found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
                 raise damaged(path, f"{qualify(name, part)} is {found}, and {layer.format} has {dtype} {list(shape)}")
-    return Contents(path, tensors, layers, transient)
+    return Contents(path, tensors, layers, transient, bitnet)
 
 
 def _refusal(path: Path, problem: str) -> ValueError:
@@ -133,21 +139,32 @@ def damaged(path: Path, problem: str) -> ValueError:
     return _refusal(path, f"which is damaged: {problem}")
 
 
-def _check_is_whole(path: Path) -> None:
-    """safetensors has much the same words for a file that was cut short and for one of another kind."""
+@contextmanager
+def _pinned(path: Path) -> Iterator[str | Path]:
+    """A name for the file that is at `path` now, whatever a `save` puts there. safetensors opens it several times.
+
+    Windows has no such name, and replaces no file that is open.
+    """
     with path.open("rb") as file:
-        start, size = file.read(9), path.stat().st_size
-        needed = 8 + int.from_bytes(start[:8], "little")
-        if size < 9:
-            raise _refusal(path, f"which is truncated or is not a safetensors file: it has {size} bytes")
-        if start[8:] != b"{" or needed > 2**30:
-            raise _refusal(path, "which is not a safetensors file")
-        if size >= needed:
-            try:
-                header = json.loads(start[8:] + file.read(max(needed - 9, 0)))
-                needed += max((header[name]["data_offsets"][1] for name in header if name != "__metadata__"), default=0)
-            except (LookupError, TypeError, ValueError) as error:
-                raise damaged(path, "its header cannot be read") from error
+        _check_is_whole(path, file)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}" if os.name == "posix" else path
+
+
+def _check_is_whole(path: Path, file: BinaryIO) -> None:
+    """safetensors has much the same words for a file that was cut short and for one of another kind."""
+    start, size = file.read(9), os.fstat(file.fileno()).st_size
+    needed = 8 + int.from_bytes(start[:8], "little")
+    if size < 9:
+        raise _refusal(path, f"which is truncated or is not a safetensors file: it has {size} bytes")
+    if start[8:] != b"{" or needed > 2**30:
+        raise _refusal(path, "which is not a safetensors file")
+    if size >= needed:
+        try:
+            header = json.loads(start[8:] + file.read(max(needed - 9, 0)))
+            needed += max((header[name]["data_offsets"][1] for name in header if name != "__metadata__"), default=0)
+        except (LookupError, TypeError, ValueError) as error:
+            raise damaged(path, "its header cannot be read") from error
     if size < needed:
         raise _refusal(path, f"which is truncated: it has {size} bytes of at least {needed}")
 

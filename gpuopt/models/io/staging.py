@@ -1,6 +1,7 @@
 """Writing files aside, and moving them into place only once they are whole."""
 
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -17,16 +18,32 @@ def check_path(argument: str, value: object) -> Path:
     return Path(value)
 
 
+def target_of(path: Path) -> Path:
+    """What `open` would write: the path with every symbolic link followed, even to a file that is not there yet."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.stat()  # raises for a loop of links
+    return path.resolve()
+
+
 @contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
+def _scratch(parent: Path, destination: Path) -> Iterator[Path]:
     """An empty folder on the file system of `parent`, with the permissions that a new one gets there."""
     with tempfile.TemporaryDirectory(prefix=".gpuopt-partial-", dir=parent, ignore_cleanup_errors=True) as private:
         Path(private, "new").mkdir()
-        yield Path(private, "new")
+        try:
+            yield Path(private, "new")
+        except Exception as error:  # safetensors and tokenizers pass the system's errors on as text
+            if isinstance(error, OSError) or not (code := re.search(r"\(os error (\d+)\)", str(error))):
+                raise
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(destination)) from error
 
 
 def _settle(file: Path, destination: Path) -> None:
     """Put the bytes on the disk, so that no power cut leaves the new name without them."""
+    if file.is_dir():
+        for inner in file.iterdir():
+            _settle(inner, destination / inner.name)
+        return
     with file.open("rb+") as opened:
         os.fsync(opened.fileno())
     # safetensors makes files that only their owner can read.
@@ -38,7 +55,7 @@ def _settle(file: Path, destination: Path) -> None:
 @contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
     """Gives a name to write to. That file replaces `path` in one step, unless the block raises."""
-    with _scratch(path.parent) as scratch:
+    with _scratch(path.parent, path) as scratch:
         yield scratch / path.name
         _settle(scratch / path.name, path)
         os.replace(scratch / path.name, path)
@@ -49,13 +66,13 @@ def staged_directory(directory: Path, is_stale: Callable[[str], object], last: s
     """Gives a folder to write to. Its files go to `directory`, unless the block raises or writes none.
 
     Args:
-        is_stale: Whether the file of this name must go even if nothing replaces it.
+        is_stale: Whether the file of this name must go even if nothing replaces it. A folder's ends in "/".
         last: The file without which the rest are not read. It leaves first and arrives last, so that a process that
             is killed in between leaves no mixture that can be loaded.
     """
-    directory = directory.resolve()
+    directory = target_of(directory)
     existing = next(folder for folder in (directory, *directory.parents) if folder.exists())
-    with _scratch(existing) as scratch:
+    with _scratch(existing, directory) as scratch:
         inner = scratch / directory.relative_to(existing)
         inner.mkdir(parents=True, exist_ok=True)
         yield inner
@@ -65,7 +82,7 @@ def staged_directory(directory: Path, is_stale: Callable[[str], object], last: s
         for name in new:
             _settle(inner / name, directory / name)
         if existing == directory:
-            old = [name for name in sorted(os.listdir(directory)) if name in new or is_stale(name)]
+            old = _replaced(directory, new, is_stale)
             _exchange(directory, sorted(old, key=lambda name: name != last), inner, new)
             return
         with ExitStack() as undo:
@@ -83,10 +100,19 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _replaced(directory: Path, new: list[str], is_stale: Callable[[str], object]) -> list[str]:
+    old = []
+    for path in sorted(directory.iterdir()):
+        if path.is_dir() and is_stale(f"{path.name}/"):
+            old.append(path.name)
+        elif path.name in new or is_stale(path.name):
+            if path.is_dir():
+                raise IsADirectoryError(f"directory must hold no folder called {path.name}; got one in {directory}")
+            old.append(path.name)
+    return old
+
+
 def _exchange(directory: Path, old: list[str], source: Path, new: list[str]) -> None:
-    for name in old:
-        if (directory / name).is_dir():
-            raise IsADirectoryError(f"directory must hold no folder called {name}; got one in {directory}")
     earlier = Path(tempfile.mkdtemp(prefix="gpuopt-earlier-", dir=directory))
     moves = [(directory / name, earlier / name) for name in old] + [(source / name, directory / name) for name in new]
     begun = []

@@ -20,6 +20,7 @@ class Roles(NamedTuple):
     heads: list[nn.Module]
     routers: set[nn.Module]
     is_guess: bool  # the head is only the last Linear
+    inputs: dict[nn.Module, int]  # of each Linear that was called: a number, which those that read one tensor share
 
 
 def _is_choice(value: Any) -> bool:
@@ -32,7 +33,8 @@ class _Origins:
     def __init__(self, model: nn.Module, linears: discover.Linears) -> None:
         mixtures = [module for module in model.modules() if any(map(discover.is_experts, module.children()))]
         self.beside_experts = {child for mixture in mixtures for child in mixture.children()}
-        self.linears, self.called, self.routers = linears, set[nn.Module](), set[nn.Module]()
+        self.linears, self.routers = linears, set[nn.Module]()
+        self.inputs: dict[nn.Module, int] = {}  # as in `Roles`
         self.spent = set[nn.Module]()  # another layer has read their outputs
         self.found: dict[int, tuple[Tensor, frozenset[nn.Module]]] = {}  # of each tensor that follows from an input
 
@@ -50,7 +52,7 @@ class _Origins:
             self.routers |= self.linears.keys() & module.modules()  # however deep it is, or if it calls none
         if module in self.linears:
             self.spent |= read
-            self.called.add(module)
+            self.inputs.setdefault(module, id(tree_leaves((args, kwargs))[0]))  # `found` keeps the tensor alive
             self.mark(output, frozenset({module}))
         return output
 
@@ -85,7 +87,7 @@ def find_roles(model: nn.Module, linears: discover.Linears, inputs: Inputs | Non
     for part, example in runs_of(model, inputs).items():
         outputs, error = (twin := Twin(origins.call, origins.watch)).run(part, example)
         twin.close()
-        if inputs is not None and error is not None and not origins.called:
+        if inputs is not None and error is not None and not origins.inputs:
             raise ValueError(f"example_inputs must be arguments of the model's forward, which raised {error}")
         finals = tree_leaves([hf.final_outputs(output) for output in outputs])
         if any(id(x) in origins.found for x in finals):
@@ -99,9 +101,9 @@ def find_roles(model: nn.Module, linears: discover.Linears, inputs: Inputs | Non
     else:
         found, is_guess = discover.guess_heads(model, candidates)
         if len(candidates) > 1 and covered.issuperset(candidates):
-            unseen = set(found) - origins.called  # the recording says nothing of these
+            unseen = set(found) - origins.inputs.keys()  # the recording says nothing of these
             found, is_guess = [each for each in candidates if each in heads | unseen], is_guess and bool(unseen)
-    return Roles(found, origins.routers - set(found), is_guess)
+    return Roles(found, origins.routers - set(found), is_guess, origins.inputs)
 
 
 def sensitive_layers(

@@ -143,7 +143,7 @@ class Twin:
         outputs, errors = [], []
         for training in (True, False):
             try:
-                with _quietly(), _OnMeta(self.watch):
+                with quietly(), _OnMeta(self.watch):
                     with compat.without_modes():
                         twin, (args, kwargs) = self.of(module), self.of(inputs)
                     for each in self.twins:
@@ -191,7 +191,7 @@ def _of_tensor(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """With no warnings, in PyTorch's default modes, and with the generators put back afterwards."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

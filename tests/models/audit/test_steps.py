@@ -202,25 +202,20 @@ def test_bad_arguments_and_steps():
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no distributed package")
-def test_ddp_keeps_its_gradients_and_sharded_models_are_refused(tmp_path, monkeypatch):
+def test_ddp_keeps_its_gradients_and_sharded_models_are_refused(process_group):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        model, cpu = nn.parallel.DistributedDataParallel(mlp("cpu"), gradient_as_bucket_view=True), torch.device("cpu")
-        step = stepper(model, cpu)
-        for _ in range(3):
-            step()
-        before = state(model, cpu)
-        assert audit(model, step).skip == ("module.4",)
-        assert_same(state(model, cpu), before)
+    model, cpu = nn.parallel.DistributedDataParallel(mlp("cpu"), gradient_as_bucket_view=True), torch.device("cpu")
+    step = stepper(model, cpu)
+    for _ in range(3):
+        step()
+    before = state(model, cpu)
+    assert audit(model, step).skip == ("module.4",)
+    assert_same(state(model, cpu), before)
 
-        mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
-        for sharded in (fully_shard(mlp(cpu), mesh=mesh), parallelize_module(mlp(cpu), mesh, {"0": ColwiseParallel()})):
-            with pytest.raises(ValueError, match="must not be sharded"):
-                audit(sharded, print)
-    finally:
-        dist.destroy_process_group()
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for sharded in (fully_shard(mlp(cpu), mesh=mesh), parallelize_module(mlp(cpu), mesh, {"0": ColwiseParallel()})):
+        with pytest.raises(ValueError, match="must not be sharded"):
+            audit(sharded, print)

@@ -137,6 +137,7 @@ def test_what_cannot_be_converted_is_reported():
         ({"skip": ["embed"]}, ValueError, "'embed' matches no Linear"),
         ({"skip": ["blocks"]}, ValueError, "nothing to convert"),
         ({"skip": [3]}, TypeError, "skip must hold fnmatch patterns as strings; got 3"),
+        ({"include_head": "False"}, TypeError, "include_head must be True or False; got 'False'"),
         ({"recipe": "fp8"}, ValueError, "got 'fp8'"),
         ({"min_features": -1}, ValueError, "min_features .* got -1"),
     ],
@@ -182,3 +183,9 @@ def test_a_hugging_face_model_trains_compiled():
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_flag_may_still_be_a_number():
+    assert [len(convert(make(), include_head=flag).skipped) for flag in (None, 0, 1)] == [1, 1, 0]
+    with pytest.raises(TypeError, match="bias must be True or False; got 'no'"):
+        gpuopt.MXMLP(8, 8, bias="no")

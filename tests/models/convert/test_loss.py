@@ -7,7 +7,6 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -230,11 +229,8 @@ def test_compiles_whole(real_device):
 
 
 @pytest.fixture
-def mesh(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
+def mesh(process_group):
+    return init_device_mesh("cpu", (1,))
 
 
 @pytest.mark.parametrize("sharded_head, fused_first", [(False, True), (False, False), (True, True)])

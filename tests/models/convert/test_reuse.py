@@ -9,7 +9,7 @@ from torch import nn
 
 import gpuopt
 from gpuopt.quant.cast.request import Cast
-from tests.models.stacks import run
+from tests.models.stacks import run, stack
 from tests.quant.nodes import assert_same
 from tests.watch import needs_trace
 
@@ -116,3 +116,15 @@ def test_a_trace_keeps_no_copy():
         traced = torch.jit.trace(model, x)
     scale_in_place(model)
     assert torch.equal(traced(x), model(x))
+
+
+@pytest.mark.parametrize("change", [gpuopt.revert, lambda model: gpuopt.freeze(model, "mxfp8")])
+def test_a_model_can_be_reverted_or_frozen_inside(change):
+    model, x = stack(1).eval(), torch.randn(5, 16)
+    gpuopt.convert(model)
+    change(expected := copy.deepcopy(model))
+    with gpuopt.reuse_weights(model):
+        change(model)
+        assert_same(model(x), expected(x))
+        torch.optim.SGD(model.parameters()).step()
+    assert_same(model(x), expected(x))

@@ -1,15 +1,20 @@
 """`freeze` on whole models."""
 
 import copy
+import pickle
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import gpuopt
+from gpuopt.models.joined import sharing_a_scale
 from gpuopt.nn.frozen import FrozenLinear
+from tests.models import zoo
 from tests.models.families import assert_near, make, step
+from tests.models.io.checkpoints import built, logits
 from tests.models.stacks import stack
 from tests.oracle import assert_same
 
@@ -147,6 +152,129 @@ def test_projections_that_are_served_as_one_share_nvfp4s_scale():
         layer.factor.view(torch.float32).item() for layer in block.modules() if isinstance(layer, FrozenLinear)
     )
     assert q == k == v == pytest.approx(largest.item() / (6 * 448)) and gate == up and len({q, o, up, down}) == 4
+
+
+def test_siblings_that_read_one_input_share_it_whatever_they_are_called():
+    model = zoo.build("qwen3_5_text")[0]
+    gpuopt.freeze(model, "nvfp4")
+    layers = {name: it for name, it in model.model.layers[0].linear_attn.named_children() if "proj" in name}
+    scales = {name: layer.factor.view(torch.float32).item() for name, layer in layers.items()}
+    assert scales.pop("out_proj") not in scales.values() and len(scales) == 4 and len(set(scales.values())) == 1
+
+
+def test_known_and_recorded_groups_merge():
+    names = ["a.q_proj", "a.k_proj", "a.gate", "a.v_proj", "a.other", "b.gate", "a.o_proj"]
+    inputs = {"a.q_proj": 1, "a.gate": 1, "b.gate": 1, "a.v_proj": 2, "a.other": 2, "a.o_proj": 3}
+    assert [sorted(group) for group in sharing_a_scale({name: name for name in names}, inputs)] == [sorted(names[:5])]
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "ternary", "quip-2"])
+@pytest.mark.parametrize("shape", [(32, 72), (48, 5), (70, 130)])
+def test_sizes_come_from_the_weight(real_device, format, shape):
+    pruned, honest = nn.Linear(72, 48, False, real_device), nn.Linear(*shape[::-1], False, real_device)
+    pruned.weight.data = honest.weight.data.clone()
+    for layer in (pruned, honest):
+        torch.manual_seed(0)
+        gpuopt.freeze(layer, format)
+    x = torch.randn(3, shape[1], device=real_device)
+    assert repr(pruned) == repr(honest)
+    assert_same(pruned(x), honest(x))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "quip-2"])
+@pytest.mark.parametrize("size", ["in_features", "out_features"])
+def test_sizes_that_do_not_fit_the_codes_are_refused(tmp_path, format, size):
+    layer = nn.Linear(64, 64, bias=False)
+    gpuopt.freeze(layer, format)
+    setattr(layer, size, 65)
+    gpuopt.convert(converted := copy.deepcopy(layer))
+    x = torch.ones(layer.in_features)
+    for use in (lambda: layer(x), lambda: converted(x), layer.dequantize, lambda: gpuopt.save(layer, tmp_path / "it")):
+        with pytest.raises(ValueError, match="out_features and in_features must fit its codes"):
+            use()
+
+
+def test_a_weight_that_is_no_matrix_stays():
+    layer = nn.Linear(8, 1, bias=False)
+    layer.weight.data = layer.weight.data[0]
+    with pytest.raises(ValueError, match=r"shape \[8\], and is not a matrix"):
+        gpuopt.freeze(layer, "mxfp8")
+
+
+def test_a_model_that_ddp_trains_is_refused(process_group):
+    model = stack(1)
+    wrapper, before = nn.parallel.DistributedDataParallel(model), copy.deepcopy(model.state_dict())
+    for part in (wrapper, model, model[1]):
+        with pytest.raises(ValueError, match="must be frozen before DistributedDataParallel wraps it"):
+            gpuopt.freeze(part, "mxfp8")
+    assert_same(model.state_dict(), before)
+    for _ in range(2):
+        wrapper(torch.randn(4, 16)).sum().backward()
+    assert gpuopt.freeze(copy.deepcopy(model), "mxfp8").converted
+    del wrapper
+    assert gpuopt.freeze(model, "mxfp8").converted
+
+
+def test_a_wrapper_is_refused_even_if_the_collector_does_not_list_it(process_group, monkeypatch):
+    wrapper = nn.parallel.DistributedDataParallel(stack(1))
+    monkeypatch.setattr("gc.get_objects", list)  # as after gc.freeze()
+    with pytest.raises(ValueError, match="must be frozen before DistributedDataParallel wraps it"):
+        gpuopt.freeze(wrapper, "mxfp8")
+
+
+def test_weights_that_ddp_does_not_train_freeze_inside_it(process_group):
+    model = stack(1)
+    model[1].requires_grad_(False)
+    wrapper = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    assert len(gpuopt.freeze(model, "mxfp8", skip="0").converted) == 2
+    for _ in range(2):
+        wrapper(torch.randn(4, 16)).sum().backward()
+    assert model[0].weight.grad.any()
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForMaskedLM"])
+def test_tying_weights_again_is_harmless(name):
+    model = built(name, tie_word_embeddings=True)
+    gpuopt.freeze(model, "mxfp8", include_head=True)
+    expected = logits(model)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        each.tie_weights()
+        each.tie_weights(recompute_mapping=False)
+        assert isinstance(each.get_output_embeddings(), FrozenLinear)
+        assert_same(logits(each), expected)
+    fresh = type(model)(model.config)
+    assert fresh.get_output_embeddings().weight is fresh.get_input_embeddings().weight
+
+
+def test_a_head_that_was_frozen_alone_or_is_resized_later():
+    fresh, model = (built("LlamaForCausalLM", tie_word_embeddings=True) for _ in range(2))
+    gpuopt.freeze(model, "mxfp8", include_head=True)
+    gpuopt.freeze(fresh.get_output_embeddings(), "mxfp8")
+    fresh.tie_weights()
+    with pytest.raises(RuntimeError, match="frozen weight cannot be changed"):
+        fresh.get_output_embeddings().weight = fresh.get_input_embeddings().weight
+    model.resize_token_embeddings(96, mean_resizing=False)  # which makes a plain head
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+
+
+def test_an_average_of_the_parameters_alone_keeps_the_codes():
+    """The manual's remedy: PyTorch would average integer buffers as numbers."""
+    model, x = stack(1).eval(), torch.randn(4, 16)
+    gpuopt.freeze(model, "nvfp4")
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9999), use_buffers=False)
+    for _ in range(5):
+        average.update_parameters(model)
+    assert_same(average(x), model(x))
+
+
+def test_fp8_block_names_the_format_of_that_recipes_weights():
+    first, x = nn.Linear(8, 8), torch.randn(4, 8)
+    second = copy.deepcopy(first)
+    assert gpuopt.freeze(first, "fp8-block") == gpuopt.freeze(second, "fp8-128x128") and first.format == "fp8-128x128"
+    for found in (gpuopt.quantize(x, "fp8-block"), gpuopt.quantize_both(x, "fp8-block")[0]):
+        assert found.format == "fp8-128x128"
+        assert_same(found.dequantize(), gpuopt.quantize(x, "fp8-128x128").dequantize())
+    assert gpuopt.Recipe.named("fp8-block", forward=("fp8-1x128", "fp8-block")) == gpuopt.Recipe.named("fp8-block")
 
 
 def test_an_encoder_stays_frozen_in_evaluation():

@@ -1,6 +1,7 @@
 """Small frozen models for the tests that write them to disk, and ways to compare what is there."""
 
 import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -74,6 +75,18 @@ def assert_read_back(theirs, ours, limit, tokens=TOKENS):
                 found = unpack(found, other.weight_scale.dtype) / other.weight_scale
             allowed = 2 * torch.finfo(found.dtype).eps
         torch.testing.assert_close(found, layer.dequantize(found.dtype).cpu(), rtol=allowed, atol=0)
+
+
+@contextmanager
+def no_room(size):
+    """Writes fail as they do on a full disk, once a file has this size."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def contents(directory):

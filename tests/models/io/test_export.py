@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gpuopt
+from tests.models import zoo
 from tests.models.io.checkpoints import (
     COMPRESSED,
     assert_read_back,
@@ -18,10 +19,13 @@ from tests.models.io.checkpoints import (
     logits,
     read_back,
 )
-from tests.oracle import assert_same
+from tests.oracle import assert_same, relative_error
 
 safetensors = pytest.importorskip("safetensors.torch")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.models.test_export")  # export's own
+# Export's own warnings are errors, but for that of these models' narrow projections.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:tests.models.io.test_export", "ignore:vLLM refuses this export. in fp8-128x128"
+)
 BFLOAT16_NOISE = 0.015
 
 
@@ -31,8 +35,8 @@ def ternary(model, **options):
     return frozen(model, "ternary", **options)
 
 
-def exported(model, directory):
-    gpuopt.export(model, directory)
+def exported(model, directory, **options):
+    gpuopt.export(model, directory, **options)
     config = json.loads((directory / "config.json").read_text())
     return safetensors.load_file(directory / "model.safetensors"), config["quantization_config"]
 
@@ -74,12 +78,51 @@ def test_the_bitnet_loader_reads_it(real_device, tmp_path, dtype, limit):
 def test_the_layout_is_a_preset_without_its_activations(tmp_path, format, scheme, expected):
     tensors, config = exported(frozen(decoder(), format), tmp_path)
     found = {name.rpartition(".")[2]: (it.dtype, *it.shape) for name, it in tensors.items() if "down_proj" in name}
-    assert found == expected and config["ignore"] == ["lm_head"]
+    assert found == expected and config["ignore"] == ["lm_head"] and "dequantize" not in config
     quantization = pytest.importorskip("compressed_tensors.quantization")
     (group,) = quantization.QuantizationConfig.model_validate(config).config_groups.values()
     preset = quantization.preset_name_to_scheme(scheme, ["Linear"])
     assert group.weights.model_dump(exclude={"observer"}) == preset.weights.model_dump(exclude={"observer"})
     assert group.input_activations is None
+
+
+@pytest.mark.parametrize(("format", "scheme"), [("mxfp8", "MXFP8"), ("fp8-block", "FP8_BLOCK")])
+def test_with_fp8_activations_it_is_the_whole_preset(tmp_path, format, scheme):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    model = frozen(decoder(hidden_size=128, intermediate_size=256, head_dim=128), format)
+    (plain, _), (tensors, config) = exported(model, tmp_path), exported(model, tmp_path, fp8_activations=True)
+    assert_same(tensors, plain)
+    (group,) = quantization.QuantizationConfig.model_validate(config).config_groups.values()
+    preset = quantization.preset_name_to_scheme(scheme, ["Linear"])
+    assert group.input_activations.model_dump() == preset.input_activations.model_dump()
+    assert BFLOAT16_NOISE < relative_error(logits(read_back(model, tmp_path)), logits(model)) < 0.06
+
+
+def test_a_tokenizer_replaces_the_earlier_one(tmp_path):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    model = frozen(decoder(), "mxfp8")
+    for index, template in enumerate([{"default": "a", "tools": "b"}, {"default": "c", "rag": "d"}, None]):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 1 + index, "word": 4 + index}, "?"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        tokenizer.chat_template = template
+        gpuopt.export(model, tmp_path, tokenizer=tokenizer)
+        found = transformers.AutoTokenizer.from_pretrained(tmp_path)
+        assert (found.encode("word"), found.chat_template) == ([4 + index], template)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt_bigcode"])
+def test_fp4_in_a_family_that_reads_weights_as_it_is_built(tmp_path, family):
+    model = frozen(zoo.build(family)[0].bfloat16().eval(), "nvfp4")
+    assert exported(model, tmp_path)[1]["dequantize"]
+    assert relative_error(logits(read_back(model, tmp_path)), logits(model)) < BFLOAT16_NOISE
+    mixed = frozen(frozen(zoo.build(family)[0].bfloat16(), "mxfp8", skip="*.mlp"), "nvfp4")
+    with pytest.warns(UserWarning, match="transformers cannot load this export"):
+        assert "dequantize" not in exported(mixed, tmp_path)[1]
+
+
+def test_fp4_beside_a_convolution_that_is_stored_in_parts(tmp_path):
+    with pytest.warns(UserWarning, match="transformers may not load this export.*conv1d"):
+        gpuopt.export(frozen(zoo.build("olmo_hybrid")[0].bfloat16(), "nvfp4"), tmp_path)
 
 
 def test_joined_projections_share_their_global_scale(tmp_path):
@@ -104,6 +147,14 @@ def test_a_frozen_head_is_untied_and_the_model_is_unchanged(tmp_path, format):
     assert model.config.to_dict() == config
     assert_same(model.state_dict(), state)
     assert_read_back(read_back(model, tmp_path), model, BFLOAT16_NOISE)
+
+
+def test_a_frozen_head_whose_checkpoint_had_broken_the_tie(tmp_path):
+    (model := decoder(tie_word_embeddings=False)).save_pretrained(tmp_path)
+    model = frozen(type(model).from_pretrained(tmp_path, tie_word_embeddings=True), "nvfp4", include_head=True)
+    model.tie_weights()
+    gpuopt.export(model, tmp_path / "exported")
+    assert_read_back(read_back(model, tmp_path / "exported"), model, BFLOAT16_NOISE)
 
 
 def test_a_converted_model_that_was_saved_and_loaded(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import gpuopt
 from tests.models.families import make
-from tests.models.io.checkpoints import built, contents, decoder, frozen
+from tests.models.io.checkpoints import built, contents, decoder, frozen, no_room
 
 transformers = pytest.importorskip("transformers")
 LLAMA4 = dict(intermediate_size_mlp=64, num_local_experts=2, head_dim=16)
@@ -97,6 +97,37 @@ def test_bad_arguments(earlier):
         with pytest.raises(error, match=message):
             gpuopt.export(subject, directory)
     assert contents(earlier.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "error", "message"),
+    [
+        ("mxfp8", dict(tokenizer="gpt2"), TypeError, "tokenizer must be a tokenizer or a processor .* got str"),
+        ("mxfp8", dict(tokenizer=transformers.LlamaConfig()), TypeError, "or a processor .* got LlamaConfig"),
+        ("mxfp8", dict(fp8_activations="no"), TypeError, "fp8_activations must be True or False"),
+        ("nvfp4", dict(fp8_activations=True), ValueError, r"unless a layer is in mxfp8 or .* for \['nvfp4'\]"),
+        ("fp8-block", dict(fp8_activations=True), ValueError, "multiple of 128 features; .*q_proj has 64"),
+    ],
+)
+def test_bad_options(tmp_path, format, options, error, message):
+    with pytest.raises(error, match=message):
+        gpuopt.export(frozen(decoder(), format), tmp_path, **options)
+    assert not contents(tmp_path)
+
+
+def test_a_write_that_the_system_refuses_is_an_os_error(earlier):
+    model, before = frozen(decoder(vocab_size=2**15), "mxfp8"), contents(earlier)
+    with pytest.raises(OSError, match="File too large"), no_room(2**22):
+        gpuopt.export(model, earlier)
+    assert contents(earlier) == before
+
+
+def test_a_folder_with_a_stale_name_is_not_removed(tmp_path):
+    (tmp_path / "model-00001-of-00002.safetensors" / "kept").mkdir(parents=True)
+    before = contents(tmp_path)
+    with pytest.raises(IsADirectoryError, match="no folder called model-00001"):
+        gpuopt.export(frozen(decoder(), "mxfp8"), tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_an_older_transformers(tmp_path, monkeypatch):

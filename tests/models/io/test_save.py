@@ -1,5 +1,6 @@
 import copy
 import os
+import pkgutil
 
 import pytest
 import torch
@@ -69,6 +70,84 @@ def test_a_model_on_the_meta_device(real_device, path, how, include_head):
         model.model.rotary_emb = fresh.model.rotary_emb
     assert_same(logits(fresh), logits(model))
     assert "lm_head.weight" not in safetensors.load_file(path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("Llama", dict(rope_parameters=dict(rope_type="linear", factor=4.0, rope_theta=1e4))),
+        ("Llama", dict(rope_parameters=dict(rope_type="yarn", factor=4.0, rope_theta=5e5))),
+        ("Gemma", dict(rope_parameters=dict(rope_type="default", rope_theta=10.0))),
+    ],
+)
+def test_a_model_on_the_meta_device_gets_the_buffers_of_its_own_configuration(path, family, changes):
+    gpuopt.save(frozen(decoder(family, dtype=torch.float32), "mxfp8"), path)
+    real = decoder(family, dtype=torch.float32, **changes)
+    with torch.device("meta"):
+        empty = type(real)(real.config).eval()
+    state = torch.get_rng_state()
+    for each in (real, empty):
+        gpuopt.load(each, path)
+    assert_same(dict(empty.named_buffers()), dict(real.named_buffers()))
+    assert_same([logits(empty), torch.get_rng_state()], [logits(real), state])
+
+
+def test_a_buffer_that_nothing_can_compute_comes_from_the_file_with_a_warning(path):
+    model, empty = frozen(mlp(), "mxfp8"), mlp("meta")
+    model.register_buffer("angles", torch.randn(3), persistent=False)
+    empty.register_buffer("angles", torch.empty(3, device="meta"), persistent=False)
+    gpuopt.save(model, path)
+    with pytest.warns(UserWarning, match="angles get the saved model's values"):
+        gpuopt.load(empty, path)
+    assert_same(empty.angles, model.angles)
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_bit_linears_that_are_not_frozen_come_back(path, family):
+    model, converted = make(family)[0], make(family)[0]
+    for each in (model, converted):
+        gpuopt.convert(each, "bitnet", include_head=True, fuse=False)
+    frozen(model, "ternary", skip="*.1.mlp")
+    for fresh in (scrambled(make(family)[0]), scrambled(converted)):
+        assert_loads(model, fresh, path, logits)
+    assert safetensors.safe_open(path, "pt").metadata()["gpuopt.version"] == "2"  # which an older release refuses
+    gpuopt.convert(other := make(family)[0])
+    with pytest.raises(ValueError, match="cannot become a BitLinear: already an MXLinear"):
+        gpuopt.load(other, path)
+    gpuopt.save(frozen(make(family)[0], "ternary", skip="*.1.mlp"), path)
+    with pytest.raises(ValueError, match="is a BitLinear in the model, and not in the file"):
+        gpuopt.load(converted, path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="replaces no file that is open")
+@pytest.mark.parametrize("moment", ["os.fstat", "safetensors.safe_open"])
+def test_a_save_during_a_load(path, monkeypatch, moment):
+    old, new, fresh = frozen(mlp(), "mxfp8"), frozen(mlp(), "mxfp4"), mlp()
+    gpuopt.save(old, path)
+    original = pkgutil.resolve_name(moment)
+
+    def after_a_save(*args):
+        monkeypatch.undo()
+        gpuopt.save(new, path)
+        return original(*args)
+
+    monkeypatch.setattr(moment, after_a_save)
+    for expected in (old, new):
+        gpuopt.load(fresh, path)
+        assert_same(fresh.state_dict(), expected.state_dict())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="links need privileges")
+def test_a_symbolic_link_is_followed(path, tmp_path):
+    (link := tmp_path / "latest").symlink_to(path.name)
+    for _ in range(2):  # to no file, and then to one
+        gpuopt.save(model := frozen(mlp(), "mxfp8"), link)
+        gpuopt.load(fresh := mlp(), path)
+        assert link.is_symlink()
+        assert_same(fresh.state_dict(), model.state_dict())
+    (loop := tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="levels of symbolic links"):
+        gpuopt.save(model, loop)
 
 
 def test_loading_where_meta_is_the_default_device(path):
@@ -171,20 +250,19 @@ def test_wrappers_leave_no_trace(path):
     assert_same(list(inner.state_dict().values()), list(model.state_dict().values()))
 
 
-def test_distributed_data_parallel(path):
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        model, fresh, wrap = frozen(mlp(), "mxfp8"), frozen(mlp(), "mxfp8"), nn.parallel.DistributedDataParallel
-        gpuopt.save(wrap(model), path)
-        gpuopt.load(wrap(fresh), path)
-        assert_same(fresh.state_dict(), model.state_dict())
+def test_distributed_data_parallel(path, process_group):
+    model, fresh, wrap = frozen(mlp(), "mxfp8"), frozen(mlp(), "mxfp8"), nn.parallel.DistributedDataParallel
+    gpuopt.save(wrap(model), path)
+    gpuopt.load(wrap(fresh), path)
+    assert_same(fresh.state_dict(), model.state_dict())
+    for unfrozen in (wrapper := wrap(mlp()), wrapper.module):
         with pytest.raises(ValueError, match="loaded before DistributedDataParallel"):
-            gpuopt.load(wrap(mlp()), path)
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        with pytest.raises(ValueError, match="must not be sharded"):
-            gpuopt.save(pytest.importorskip("torch.distributed.fsdp").fully_shard(model, mesh=mesh), path)
-    finally:
-        torch.distributed.destroy_process_group()
+            gpuopt.load(unfrozen, path)
+    with pytest.raises(ValueError, match="loaded before DistributedDataParallel"):
+        gpuopt.load(wrap(frozen(mlp(), "mxfp4")), path)  # whose buffers would change, though DDP trains none of them
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    with pytest.raises(ValueError, match="must not be sharded"):
+        gpuopt.save(pytest.importorskip("torch.distributed.fsdp").fully_shard(model, mesh=mesh), path)
 
 
 def test_inference_mode(path):

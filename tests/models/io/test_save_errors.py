@@ -1,6 +1,7 @@
 """Each refusal says what is wrong, and leaves the model and the disk as they were."""
 
 import copy
+import errno
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import gpuopt
-from tests.models.io.checkpoints import contents, frozen
+from tests.models.io.checkpoints import contents, frozen, no_room
 from tests.oracle import assert_same
 
 safetensors = pytest.importorskip("safetensors")
@@ -144,6 +145,13 @@ def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch, step, error):
         with pytest.raises(error, match="disk full"):
             gpuopt.save(frozen(stack(), "mxfp8"), target)
     assert contents(path.parent) == before
+
+
+def test_a_write_that_the_system_refuses_is_an_os_error(path):
+    before, model = contents(path.parent), frozen(nn.Linear(2048, 2048), "mxfp8")
+    with pytest.raises(OSError) as caught, no_room(2**22):
+        gpuopt.save(model, path)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(path)) and contents(path.parent) == before
 
 
 class Counter(nn.Module):

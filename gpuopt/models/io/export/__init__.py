@@ -4,48 +4,67 @@ import copy
 import os
 import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from gpuopt.models.discover import check_model
-from gpuopt.models.hf import fused_when_served, has_adapters, is_pretrained, transformers_name
+from gpuopt.models.hf import declared_heads, has_adapters, is_pretrained, loaded_ties
+from gpuopt.models.io.export import caveats, refusals
+from gpuopt.models.io.export.caveats import Layers
+from gpuopt.models.io.export.config import bitnet_config, compressed_tensors_config
 from gpuopt.models.io.export.experts import export_experts
-from gpuopt.models.io.export.layouts import bitnet_config, compressed_tensors_config, exported_parts, layout_skip_reason
-from gpuopt.models.io.export.names import stored_names
+from gpuopt.models.io.export.layouts import exported_parts
+from gpuopt.models.io.export.names import StoredNames, stored_names
 from gpuopt.models.io.staging import check_path, staged_directory
 from gpuopt.models.io.state import check_has_values, frozen_layers, modules_of, separate, slots_of, some, unwrap
-from gpuopt.models.report import summarize
+from gpuopt.models.trace.initialize import needs_weights_of
 from gpuopt.nn.bit import Ternary
-from gpuopt.nn.frozen import Frozen, FrozenLinear
+from gpuopt.nn.frozen import Frozen
 from gpuopt.nn.frozen_experts import FrozenExperts
 from gpuopt.quant.frozen.layout import Packed
 from gpuopt.runtime.checks import check_flag
 
-Layers = dict[str, FrozenLinear]
 SHARD_BYTES = 5 * 10**9  # one shard at a time is in host memory
-_CHECKPOINT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_)?config\.json")
+_CHECKPOINT_FILE = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_)?config\.json"
+# By a base class of what is given as `tokenizer`: an earlier one's files that would be read in place of its own.
+_TOKENIZER_FILE = r"(tokenizer|added_tokens|special_tokens_map)\.json|chat_template\.jinja|additional_chat_templates/"
+_OVERRIDING = {"PreTrainedTokenizerBase": _TOKENIZER_FILE, "ProcessorMixin": rf"{_TOKENIZER_FILE}|chat_template\.json"}
 
 
-def export(model: nn.Module, directory: str | os.PathLike[str], *, pack_experts: bool = False) -> None:
-    """Write a frozen model as a weight-only Hugging Face checkpoint. The model is not changed.
+def export(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    fp8_activations: bool = False,
+    pack_experts: bool = False,
+) -> None:
+    """Write a frozen model as a Hugging Face checkpoint, for transformers, vLLM or SGLang. The model is not changed.
 
-    NVFP4, MXFP4, MXFP8 and block FP8 get the layouts of compressed-tensors, and ternary gets BitNet's.
+    NVFP4, MXFP4, MXFP8 and block FP8 get the layouts of compressed-tensors, and ternary gets BitNet's. The manual says
+    which reader takes which. This warns if one that does is known to refuse or misread this particular model.
 
     Args:
         model: A `PreTrainedModel` of transformers. As with its `save_pretrained`, only rank 0 writes.
         directory: Made if need be. An earlier checkpoint in it is replaced, and other files stay. If this raises, it is
             as it was.
+        tokenizer: A tokenizer or a processor of transformers, to write beside the model.
+        fp8_activations: Declare that the reader is to quantize the inputs of FP8 layers as they arrive. SGLang reads
+            those formats only so, and vLLM then runs block FP8 on FP8 tensor cores. The weights are the same.
         pack_experts: Write frozen experts packed in any format, for vLLM or SGLang. transformers reads packed experts
             only in MXFP4, so otherwise the others are written decoded. It reads an NVFP4 mixture neither way.
 
     Raises:
         ValueError: The model is not frozen, or holds something that the layouts or their loaders cannot take.
+        OSError: The files cannot be written, as when the disk is full.
     """
     check_model(model)
+    check_flag("fp8_activations", fp8_activations)
     check_flag("pack_experts", pack_experts)
+    overriding = [_OVERRIDING[base.__name__] for base in type(tokenizer).__mro__ if base.__name__ in _OVERRIDING]
+    if tokenizer is not None and not overriding:
+        raise TypeError(f"tokenizer must be a tokenizer or a processor of transformers; got {type(tokenizer).__name__}")
     directory = check_path("directory", directory)
     if any(path.exists() and not path.is_dir() for path in (directory, *directory.parents)):
         raise NotADirectoryError(f"directory must be a folder, or a name for a new one; got {directory}")
@@ -55,12 +74,12 @@ def export(model: nn.Module, directory: str | os.PathLike[str], *, pack_experts:
     layers = {name: layer for name, layer in frozen.items() if name not in experts}
     linears = {name: module for name, module in modules_of(pretrained) if isinstance(module, nn.Linear | Ternary)}
     check_has_values(slots)
-    _check_layers(frozen, linears)
-    _check_shared_scales(layers)
-    _check_experts(pretrained, layers)
+    refusals.check_layers(frozen, linears)
+    refusals.check_shared_scales(layers)
+    refusals.check_experts(pretrained, layers)
 
     parts = {
-        name: exported_parts(layer.format, Packed._make(layer._parts()), layer.in_features)
+        name: exported_parts(layer.format, Packed._make(layer._parts()), layer._shape()[1])
         for name, layer in layers.items()
     }
     state = {
@@ -81,16 +100,43 @@ def export(model: nn.Module, directory: str | os.PathLike[str], *, pack_experts:
         proxy.config.tie_word_embeddings = proxy.config.get_text_config().tie_word_embeddings = False
         state = separate(state)
     ignored = [name for name in linears if name not in layers]
+    if fp8_activations:
+        refusals.check_activations(frozen, written.formats)
     if any(layer.format == "ternary" for layer in layers.values()):
         config = bitnet_config(list(layers), ignored, pretrained._keep_in_fp32_modules or ())
-    else:  # transformers looks a layer up by its name in the model, and vLLM by its name in the checkpoint
-        formats = {key: layer.format for name, layer in layers.items() for key in (name, stored.frozen[name])}
-        config = compressed_tensors_config(formats | written.formats, list(dict.fromkeys(ignored + stored.matrices)))
+        found = list(caveats.of_bitnet(layers, pretrained.dtype))
+    else:
+        config, found = _compressed(pretrained, layers, ignored, stored, written.formats, fp8_activations)
     proxy.config.quantization_config = config
-    for caveat in (*written.caveats, *_caveats(frozen, linears, stored.rearranged, pretrained.dtype)):
+    for caveat in (*written.caveats, *found):
         warnings.warn(caveat, stacklevel=2)
-    with staged_directory(directory, _CHECKPOINT_FILE.fullmatch, last="config.json") as staged:
+    stale = "|".join([_CHECKPOINT_FILE, *overriding])
+    with staged_directory(directory, re.compile(stale).fullmatch, last="config.json") as staged:
         proxy.save_pretrained(staged, state_dict=state, max_shard_size=SHARD_BYTES)
+        if tokenizer is not None and any(staged.iterdir()):  # other ranks write nothing
+            tokenizer.save_pretrained(staged)
+
+
+def _compressed(
+    model: Any, layers: Layers, ignored: list[str], stored: StoredNames, experts: dict[str, str], fp8_activations: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The `quantization_config` of compressed-tensors, and the caveats. `experts` has the packed ones' formats."""
+    formats = {key: layer.format for name, layer in layers.items() for key in (name, stored.frozen[name])} | experts
+    declared, used = declared_heads(model), set(formats.values())
+    heads = [key for name, layer in layers.items() if layer in declared for key in (name, stored.frozen[name])]
+    is_composite = model.config.get_text_config() is not model.config
+    config = compressed_tensors_config(
+        formats, heads, ignored + stored.matrices, stored.experts, fp8_activations, is_composite
+    )
+    fp4 = {layer for layer in layers.values() if layer.format in caveats.FP4_FORMATS}
+    needs_weights = bool(fp4) and needs_weights_of(model, fp4)
+    if needs_weights and len(used) == 1:
+        config["dequantize"] = True  # as it loads, and not at the first call. Engines ignore the key
+    found = [
+        *caveats.of_transformers(used, stored.rearranged, model.dtype, needs_weights),
+        *caveats.of_engines(model, layers, [*layers, *ignored], heads, () if fp8_activations else experts.values()),
+    ]
+    return config, found
 
 
 def _pretrained(model: nn.Module) -> Any:
@@ -109,70 +155,9 @@ def _pretrained(model: nn.Module) -> Any:
     return model
 
 
-def _check_layers(layers: dict[str, Any], linears: dict[str, Any]) -> None:
-    formats = sorted({layer.format for layer in layers.values()})
-    if "ternary" in formats and len(formats) > 1:
-        raise ValueError(f"model must not mix ternary with other formats, which have another loader; got {formats}")
-    problems, seen = {}, set()
-    for name, layer in linears.items():
-        if isinstance(layer, Ternary):
-            problems[name] = "a BitLinear would be read as a plain Linear unless it is frozen"
-        elif name in layers and layer in seen:
-            problems[name] = "the loaders cannot share a frozen layer between two names"
-        elif name in layers and (reason := layout_skip_reason(layer)):
-            problems[name] = reason
-        seen.add(layer)
-    if problems:
-        heading = "model has layers that cannot be exported. Skip them when freezing, or use gpuopt.save."
-        raise ValueError("\n".join([heading, *summarize(problems)]))
-
-
-def _check_experts(model: nn.Module, layers: Layers) -> None:
-    has_experts = any(transformers_name(module) == "Llama4TextExperts" for module in model.modules())
-    if has_experts and any(layer.format != "ternary" for layer in layers.values()):
-        raise ValueError(
-            "model must have no Llama 4 experts: they are not frozen, and compressed-tensors' loader would drop them. "
-            "Use gpuopt.save"
-        )
-
-
-def _check_shared_scales(layers: Layers) -> None:
-    for group in fused_when_served(name for name, layer in layers.items() if layer.format == "nvfp4"):
-        scales = {tuple(layers[name].get_buffer("factor").tolist()) for name in group}
-        if len(scales) > 1:
-            raise ValueError(
-                f"model must have one NVFP4 scale for {some(group)}, which vLLM joins into one matrix; got "
-                f"{len(scales)}. Freeze them in one call"
-            )
-
-
-def _caveats(
-    layers: dict[str, Any], linears: dict[str, Any], rearranged: list[str], dtype: torch.dtype
-) -> Iterator[str]:
-    """How a reader will fall short, on a checkpoint that is valid."""
-    format_of = {name: layer.format for name, layer in layers.items()}
-    formats = set(format_of.values())
-    if formats == {"ternary"}:
-        if unrounded := [name for name, layer in layers.items() if not layer.rounds_tokens]:
-            yield f"results will differ: the BitNet loader rounds tokens to 8 bits, and {some(unrounded)} here do not"
-        if dtype == torch.float16:
-            yield "load this export in bfloat16 or float32: in float16 the BitNet loader's scales overflow"
-        return
-    if dtype != torch.bfloat16 and formats != {"fp8-128x128"}:
-        remedy = "dtype=torch.bfloat16" + (" or dequantize=True" if len(formats) == 1 else "")
-        yield f"load this export with {remedy}: compressed-tensors decodes to bfloat16, and the model is {dtype}"
-    if len(formats) > 1:
-        yield "load this export without dequantize=True, with which transformers reads every layer as one format"
-    groups = fused_when_served(linears)
-    if unlike := [name for group in groups if len(set(map(format_of.get, group))) > 1 for name in group]:
-        yield f"vLLM needs one format for the projections that it joins, and these differ: {some(unlike)}"
-    if rearranged and formats & {"nvfp4", "mxfp4"}:
-        yield f"transformers may not load this export: in an FP4 checkpoint it expects {some(rearranged)} to be packed"
-
-
 def _has_tied_frozen_head(model: Any, layers: Layers) -> bool:
     """Whether the loader would put the embedding in a frozen head's place. Other such ties are refused."""
-    ties = model.all_tied_weights_keys
+    ties = loaded_ties(model)
     tied = [name for name in layers if f"{name}.weight" in (*ties, *ties.values())]
     head = model.get_output_embeddings()
     # In the T5 family, tie_word_embeddings also decides whether the decoder's output is scaled.

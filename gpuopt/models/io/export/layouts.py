@@ -1,12 +1,9 @@
-"""Other libraries' layouts for a frozen layer, and the `quantization_config` that tells their loaders of them."""
+"""Other libraries' layouts for a frozen layer."""
 
-import re
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gpuopt.models.io.state import some
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.cast.rules import divide, scale_value
 from gpuopt.quant.formats import FLOAT32_MAX
@@ -78,46 +75,3 @@ def _global_scale(factor: Tensor) -> Tensor:
     candidates = torch.cat([nearest, nearest.nextafter(nearest * 0), nearest.nextafter(nearest * 2)])
     misses = (codes * (scales / candidates)).bfloat16() != (codes * scales * factor).bfloat16()
     return candidates[misses.sum((0, 1)).argmin()].reshape(1).clone()
-
-
-def compressed_tensors_config(formats: dict[str, str], ignored: list[str]) -> dict[str, Any]:
-    """Weight-only, given the format under each frozen layer's name, and the names of the other Linears."""
-    used, groups = list(dict.fromkeys(formats.values())), {}
-    for index, format in enumerate(used):
-        packing, scheme = PACKINGS[format], SCHEMES[format]
-        shape = {"block_structure": [packing.lines, packing.block]}
-        scale = {"group_size": packing.block, "scale_dtype": str(scheme.scale_dtype)}
-        weights = dict(num_bits=packing.bits, type="float", strategy=scheme.strategy, symmetric=True, dynamic=False)
-        groups[f"group_{index}"] = {
-            "targets": ["Linear"] if len(used) == 1 else [name for name in formats if formats[name] == format],
-            "format": scheme.format,
-            "weights": weights | (shape if scheme.strategy == "block" else scale),
-            "input_activations": None,
-            "output_activations": None,
-        }
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": SCHEMES[used[0]].format if len(used) == 1 else "mixed-precision",
-        "config_groups": groups,
-        "ignore": ignored,
-    }
-
-
-def bitnet_config(frozen: list[str], ignored: list[str], kept_in_float32: Iterable[str]) -> dict[str, Any]:
-    """For the loader's class that keeps the weight packed, and that adds the bias after it has scaled."""
-    refused = [name for name in frozen if any(_spares(pattern, name) for pattern in kept_in_float32)]
-    if refused:
-        raise ValueError(f"model must leave {some(refused)} unfrozen, since the BitNet loader keeps them in float32")
-    spared = [f"{re.escape(name)}$" if any(_spares(name, other) for other in frozen) else name for name in ignored]
-    return {
-        "quant_method": "bitnet",
-        "linear_class": "bitlinear",
-        "quantization_mode": "offline",
-        "modules_to_not_convert": spared,
-    }
-
-
-def _spares(pattern: str, name: str) -> bool:
-    """The BitNet loader takes an entry both as a pattern for a name's start, and as its end."""
-    return name.endswith(pattern) or re.match(rf"(?:{pattern})(?:\.|$)", name) is not None

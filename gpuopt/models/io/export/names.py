@@ -1,5 +1,7 @@
 """The names in a checkpoint. As it saves, transformers renames some families' tensors, and splits or joins others."""
 
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,8 @@ Tensor = torch.Tensor
 class StoredNames(NamedTuple):
     frozen: dict[str, str]  # for each frozen layer's name in the model
     matrices: list[str]  # of all else that an engine could take for a Linear, such as experts and their router
-    rearranged: list[str]  # those of them that are split or joined
+    rearranged: list[str]  # of the modules of any kind whose weights are split or joined
+    experts: list[str]  # of the modules that hold experts, in the model and in the checkpoint
 
 
 def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -46,6 +49,15 @@ def stored_names(model: Any, state: dict[str, Tensor], parts: dict[str, dict[str
 
     tables = [name for name, module in modules_of(model) if isinstance(module, nn.Embedding)]
     known, whole = {renamed.get(f"{name}.weight") for name in (*parts, *tables)}, set(renamed.values())
-    weights = [name for name, it in stored.items() if name.endswith(".weight") and it.dim() == 2 and name not in known]
-    rearranged = [name for name in weights if name not in whole]
-    return StoredNames(frozen, *([name.removesuffix(".weight") for name in names] for names in (weights, rearranged)))
+    weights = {name: it for name, it in stored.items() if name.endswith(".weight") and name not in known}
+    return StoredNames(
+        frozen,
+        [name.removesuffix(".weight") for name, it in weights.items() if it.dim() == 2],
+        [name.removesuffix(".weight") for name in weights if name not in whole],
+        experts_holding((*state, *stored)),
+    )
+
+
+def experts_holding(names: Iterable[str]) -> list[str]:
+    """The modules called "experts" that these tensors or layers lie in."""
+    return list(dict.fromkeys(found[0] for name in names if (found := re.match(r".*\.experts(?=\.)", name))))
