@@ -96,8 +96,9 @@ def only_a_default_device(device):
 # What stands for the reader's own objects. They are made afresh for each block, since most blocks change the model.
 ASSUMED = {
     "README.md": lambda device: contextlib.nullcontext({}),  # it picks its own device
-    **{f"docs/{name}.md": a_language_model for name in ("audit", "convert", "frozen", "linear", "lora", "loss")},
-    "docs/distributed.md": a_mesh_of_one_process,
+    **{f"docs/{name}.md": a_language_model for name in ("fine-tuning", "lora", "serving")},
+    **{f"docs/reference/{name}.md": a_language_model for name in ("audit", "convert", "frozen", "linear", "loss")},
+    "docs/pretraining.md": a_mesh_of_one_process,
 }
 
 

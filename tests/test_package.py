@@ -30,7 +30,7 @@ def test_device_functions_annotate_only_constants():
 
 
 def test_imports_point_down_within_models():
-    order = ["report", "preserve", "hf", "discover", "trace", "convert", "audit", "freeze", "io"]
+    order = ["report", "preserve", "joined", "hf", "discover", "trace", "convert", "audit", "freeze", "io"]
     for path in set(PACKAGE.glob("models/**/*.py")) - {PACKAGE / "models" / "__init__.py"}:
         place = order.index(path.relative_to(PACKAGE).parts[1].removesuffix(".py"))
         for node in ast.walk(ast.parse(path.read_text())):
