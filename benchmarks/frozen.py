@@ -14,7 +14,6 @@ from torch import nn
 import gpuopt
 from benchmarks.jobs import Job, Model
 from benchmarks.measure import (
-    ROUNDS,
     Row,
     average_seconds,
     captured,
@@ -24,6 +23,7 @@ from benchmarks.measure import (
     random_matrix,
 )
 from benchmarks.model import HAS_TRANSFORMERS
+from gpuopt.check.rounds import ROUNDS
 from gpuopt.nn.frozen import FrozenLinear
 from gpuopt.quant.frozen.layout import PACKINGS
 

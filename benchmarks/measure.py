@@ -1,15 +1,15 @@
 """Timing and checking, shared by every benchmark."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from gpuopt.check.rounds import interleaved
+
 Work = Callable[[], Any]
 Row = dict[str, Any]
-ROUNDS = 5
 # A kernel is of the first kind that its name holds a word of.
 KINDS = {
     "FP8 matmuls": ("hopper_fp8", "finish_tail", "nvjet_qq", "nvjet_sm90_qq", "e4m3", "e5m2"),
@@ -33,19 +33,6 @@ def captured(work: Work) -> Work:
     with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         work()
     return graph.replay
-
-
-def interleaved(works: Mapping[str, Work], measure: Callable[[Work], float], rounds: int = ROUNDS) -> dict[str, float]:
-    """Each one's median over rounds that take them in turn, since a card's clock falls as it warms.
-
-    Each round starts one further on, so that none always follows the same neighbour.
-    """
-    names = list(works)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(measure(works[name]))
-    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def kernel_seconds(works: Mapping[str, Work], milliseconds: int = 60) -> dict[str, float]:

@@ -23,12 +23,12 @@ from benchmarks.measure import (
     average_seconds,
     captured,
     checked_error,
-    interleaved,
     milliseconds_by_kind,
     seconds_by_kernel,
     wall_seconds,
 )
 from benchmarks.rows import HAS_LIGER
+from gpuopt.check.rounds import interleaved
 
 HAS_TRANSFORMERS, HAS_PEFT = (importlib.util.find_spec(name) is not None for name in ("transformers", "peft"))
 BASELINE, OURS = "bf16, compiled", ["gpuopt", "gpuopt, compiled"]

@@ -9,6 +9,7 @@ import pytest
 
 from gpuopt.check import cases
 from gpuopt.check.cases import GPU_SIZES
+from gpuopt.check.rounds import interleaved
 from gpuopt.quant.linear import passes, products
 from gpuopt.quant.recipe import RECIPES
 from gpuopt.runtime import compat
@@ -51,6 +52,17 @@ def test_the_speed_of_each_recipe_on_a_chosen_path(real_device, monkeypatch, cap
     assert code == 0 and re.search(r"\nnvfp4: +ok, error \S+, exact \(PyTorch reference\)", output), output
     rows = re.findall(r"\n(\S+) +reference +([\d.]+) +([\d.]+)  \w+ \(PyTorch reference\)", output)
     assert [row[0] for row in rows] == list(RECIPES) and all(float(ms) > 0 for _, ms, _ in rows)
+
+
+def test_contenders_are_timed_in_turn_and_one_slow_round_does_not_count():
+    order, times = [], {"a": [1.0, 90.0, 2.0], "b": [5.0, 4.0, 3.0]}
+
+    def measure(work):
+        order.append(work)
+        return times[work].pop(0)
+
+    assert interleaved({None: "a", 1: "b"}, measure, 3) == {None: 2.0, 1: 4.0}
+    assert "".join(order) == "abbaab"
 
 
 def test_a_path_that_steps_down_fails_it(blackwell, monkeypatch, capsys):

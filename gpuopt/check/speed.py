@@ -1,6 +1,5 @@
 """Timing a Linear's forward + backward in each recipe and on each path, against bf16."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import gpuopt
+from gpuopt.check.rounds import interleaved
 from gpuopt.quant.dispatch import describe_paths
 from gpuopt.quant.linear.products import device_for
 from gpuopt.quant.recipe import RECIPES, Recipe
@@ -57,13 +57,13 @@ def print_times(device: torch.device, named: Sequence[tuple[str, Recipe]], paths
     linears |= {
         r: partial(gpuopt.mx_linear, recipe=r) for (_, path), r in rows.items() if not path.startswith("FAILED")
     }
-    times: dict[Recipe | None, list[float]] = {key: [] for key in linears}
-    for _ in range(_ROUNDS):  # in turn, since a card's clock falls as it warms
-        for key, linear in linears.items():
-            _seconds(linear, inputs, 1)
-            calls = int(_ROUND_SECONDS / _seconds(linear, inputs, 3)) if device.type == "cuda" else 0
-            times[key].append(_seconds(linear, inputs, max(calls, 3)))
-    seconds = {key: statistics.median(found) for key, found in times.items()}
+
+    def measure(linear: Callable[..., Tensor]) -> float:
+        _seconds(linear, inputs, 1)
+        calls = int(_ROUND_SECONDS / _seconds(linear, inputs, 3)) if device.type == "cuda" else 0
+        return _seconds(linear, inputs, max(calls, 3))
+
+    seconds = interleaved(linears, measure, _ROUNDS)
 
     print("\nA Linear's forward + backward, {} tokens, {} to {}:\n".format(*inputs[0].shape, len(inputs[1])))
     print(f"{'recipe':14}{'path':11}{'ms':>8}{'x bf16':>8}\n{'bf16':25}{seconds[None] * 1e3:8.2f}{1:8.2f}  nn.Linear")
