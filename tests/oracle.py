@@ -108,7 +108,14 @@ def assert_same(actual, expected):
 
 
 def relative_error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    """In float64, a piece at a time, since parallel workers share one card's memory."""
+
+    def pieces(tensor):
+        return (piece.double() for piece in tensor.flatten().split(2**24))
+
+    pairs = zip(*map(pieces, torch.broadcast_tensors(actual, expected)), strict=True)
+    error = sum((found - wanted).square().sum() for found, wanted in pairs)
+    return (error / sum(piece.square().sum() for piece in pieces(expected))).sqrt().item()
 
 
 def layouts(matrix):
