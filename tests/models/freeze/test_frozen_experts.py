@@ -12,7 +12,7 @@ import gpuopt
 from gpuopt.models.io import file_format
 from tests.models.convert.test_mixtures import EXPERTS, mixture
 from tests.models.families import all_gradients, step
-from tests.models.io.checkpoints import COMPRESSED, frozen, logits, read_back
+from tests.models.io.checkpoints import COMPRESSED, frozen, logits, quantization_config, read_back
 from tests.oracle import assert_same, relative_error
 from tests.quant import experts
 
@@ -167,7 +167,7 @@ def test_packed_experts_are_what_compressed_tensors_reads_as_linears(tmp_path, f
     model = frozen(mixture("mixtral", intermediate_size=256)[0].bfloat16(), format)
     with pytest.warns(UserWarning, match="do not load this export with transformers"):
         gpuopt.export(model, tmp_path, pack_experts=True)
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    config = quantization_config(tmp_path)
     assert not any("experts" in name for name in config["ignore"])
     scheme = pytest.importorskip("compressed_tensors.quantization").QuantizationScheme(
         **config["config_groups"]["group_0"]

@@ -1,5 +1,6 @@
 """Small frozen models for the tests that write them to disk, and ways to compare what is there."""
 
+import json
 import warnings
 from contextlib import contextmanager
 
@@ -75,6 +76,10 @@ def assert_read_back(theirs, ours, limit, tokens=TOKENS):
                 found = unpack(found, other.weight_scale.dtype) / other.weight_scale
             allowed = 2 * torch.finfo(found.dtype).eps
         torch.testing.assert_close(found, layer.dequantize(found.dtype).cpu(), rtol=allowed, atol=0)
+
+
+def quantization_config(directory):
+    return json.loads((directory / "config.json").read_text())["quantization_config"]
 
 
 @contextmanager

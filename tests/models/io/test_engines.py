@@ -1,6 +1,5 @@
 """Exports as inference engines read them. Where vLLM is installed, its own models load each one too."""
 
-import json
 import re
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 import gpuopt
 from tests.models import zoo
 from tests.models.io import vllm_loader
-from tests.models.io.checkpoints import COMPRESSED, frozen
+from tests.models.io.checkpoints import COMPRESSED, frozen, quantization_config
 
 pytestmark = pytest.mark.filterwarnings("error:.*vLLM (refuses|needs|joins|and SGLang)")
 WIDE = dict(hidden_size=128, intermediate_size=256, head_dim=64, vocab_size=128)
@@ -21,7 +20,7 @@ def wide(family="llama", **changes):
 
 def exported(model, directory, **options):
     gpuopt.export(model, directory, **options)
-    return json.loads((directory / "config.json").read_text())["quantization_config"]
+    return quantization_config(directory)
 
 
 def matches(name, patterns):

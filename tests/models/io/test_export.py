@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import json
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from tests.models.io.checkpoints import (
     frozen,
     frozen_in,
     logits,
+    quantization_config,
     read_back,
 )
 from tests.oracle import assert_same, relative_error
@@ -37,8 +37,7 @@ def ternary(model, **options):
 
 def exported(model, directory, **options):
     gpuopt.export(model, directory, **options)
-    config = json.loads((directory / "config.json").read_text())
-    return safetensors.load_file(directory / "model.safetensors"), config["quantization_config"]
+    return safetensors.load_file(directory / "model.safetensors"), quantization_config(directory)
 
 
 @pytest.mark.parametrize("format", COMPRESSED)
